@@ -1,0 +1,206 @@
+"""Finds and loads the CUDA libraries that match CuPy, and says what to install when it cannot.
+
+Nothing here runs at import: CuPy, the driver and the libraries are first touched by a call.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import re
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fuselt._errors import LibraryNotFoundError, suggest
+
+# The one in CUDA 12.8 update 1. Older ones can fault in the bias epilogue when m or n is 1.
+OLDEST_CUBLAS = (12, 8, 4)
+OLDEST_CUPY = 14
+
+_OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA major
+# CUDA 12's wheels have a folder each under `nvidia`; later ones share one.
+_CUDA12_WHEEL_FOLDERS = {"cublasLt": "cublas", "cublas": "cublas", "nvrtc": "cuda_nvrtc"}
+
+
+@dataclass(frozen=True)
+class Library:
+    """A loaded shared library: its file, and its `dlopen` handle, which is never closed."""
+
+    path: str
+    handle: int
+
+
+_loaded: dict[str, Library] = {}
+_lock = threading.RLock()  # re-entered, because cuBLAS is found through cuBLASLt
+
+
+def load(name: str) -> Library:
+    """Return "cublasLt", "cublas" or "nvrtc", of CuPy's CUDA major, loading it at first use."""
+    if name not in _CUDA12_WHEEL_FOLDERS:
+        raise ValueError(f"unknown library {name!r}: {suggest(name, _CUDA12_WHEEL_FOLDERS)}")
+    major = cuda_major()  # imports CuPy, which is best not done under a lock
+    with _lock:
+        if name not in _loaded:
+            library = _load_cublas(major) if name == "cublas" else _find(name, major)
+            if name == "cublasLt":
+                _refuse_old_cublas(library)
+            _loaded[name] = library
+        return _loaded[name]
+
+
+@functools.cache
+def cuda_major() -> int:
+    """Return the CUDA major version that CuPy was built for. This needs no driver."""
+    return int(_import_cupy().cuda.driver.get_build_version()) // 1000
+
+
+@functools.cache  # exceptions are not cached, so only success is
+def require_gpu() -> None:
+    """Raise `LibraryNotFoundError`, with the remedy, unless CuPy can reach a GPU."""
+    runtime = _import_cupy().cuda.runtime
+    major = cuda_major()
+    needed = f"an NVIDIA driver for CUDA {major}"
+    if major in _OLDEST_DRIVER:
+        needed += f" (version {_OLDEST_DRIVER[major]} or later)"
+    try:
+        driver = runtime.driverGetVersion()
+        if driver == 0:
+            raise LibraryNotFoundError(
+                f"No GPU can be used, because no NVIDIA driver was found. Install {needed}; "
+                "in a container, pass the GPU in (docker run --gpus all)."
+            )
+        if driver // 1000 < major:
+            other = ", or replace CuPy with cupy-cuda12x" if driver // 1000 == 12 else ""
+            raise LibraryNotFoundError(
+                f"The NVIDIA driver supports CUDA {driver // 1000}.{driver % 1000 // 10}, but CuPy "
+                f"is built for CUDA {major}. Install {needed}{other}."
+            )
+        problem = None if runtime.getDeviceCount() else "the driver lists none"
+    except runtime.CUDARuntimeError as error:
+        problem = str(error)
+    if problem:
+        raise LibraryNotFoundError(
+            f"No GPU can be used ({problem}). Install {needed} if `nvidia-smi` lists no GPU, and "
+            "check that CUDA_VISIBLE_DEVICES does not hide it."
+        )
+
+
+def install_hint() -> str:
+    """Return the sentence that says how to get the libraries for the CuPy that is installed."""
+    major = cuda_major()
+    wheels = "nvidia-cublas and nvidia-cuda-nvrtc"
+    if major == 12:
+        wheels = "nvidia-cublas-cu12 and nvidia-cuda-nvrtc-cu12"
+    return (
+        f'Install the cu{major} extra (pip install ".[cu{major}]" in fuselt\'s source folder), '
+        f"which brings {wheels}."
+    )
+
+
+def _import_cupy() -> Any:
+    remedy = (
+        'pip install ".[cu13]" in fuselt\'s source folder, which brings cupy-cuda13x and the CUDA '
+        'libraries, or ".[cu12]" if `nvidia-smi` shows CUDA 12'
+    )
+    try:
+        import cupy
+    except ImportError as error:
+        raise LibraryNotFoundError(
+            f"CuPy could not be imported ({error}). Install it: {remedy}."
+        ) from error
+    if int(cupy.__version__.split(".")[0]) < OLDEST_CUPY:
+        raise LibraryNotFoundError(
+            f"CuPy {cupy.__version__} is too old. Install {OLDEST_CUPY} or later: {remedy}."
+        )
+    return cupy
+
+
+def _find(name: str, major: int) -> Library:
+    """Load a library through cuda-pathfinder, or look further if it found another major's."""
+    from cuda import pathfinder
+
+    soname = f"lib{name}.so.{major}"
+    try:
+        found = str(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
+    except RuntimeError as error:  # not found, or found and not loadable
+        raise LibraryNotFoundError(
+            f"{soname} could not be loaded, and CuPy is built for CUDA {major}. {install_hint()}"
+        ) from error
+    if _major_of(found) == major:
+        return _open(found)
+    # It takes no version, and prefers the newest.
+    for candidate in _candidates(name, major):
+        try:
+            return _open(candidate)
+        except OSError:
+            continue
+    raise LibraryNotFoundError(
+        f"CuPy is built for CUDA {major} and needs {soname}, but the only one found is for "
+        f"CUDA {_major_of(found)}: {found}. {install_hint()}"
+    )
+
+
+def _candidates(name: str, major: int) -> Iterator[str]:
+    """Yield the places where a library of exactly this major may be, best first."""
+    soname = f"lib{name}.so.{major}"
+    if _is_loaded(soname):  # libcublas would bind to this copy, whichever we chose
+        yield soname
+    wheels = importlib.util.find_spec("nvidia")
+    folder = _CUDA12_WHEEL_FOLDERS[name] if major == 12 else f"cu{major}"
+    for root in (wheels and wheels.submodule_search_locations) or ():
+        yield str(Path(root, folder, "lib", soname))
+    yield soname  # the dynamic linker's own search
+    for variable in ("CONDA_PREFIX", "CUDA_PATH", "CUDA_HOME"):
+        if prefix := os.environ.get(variable):
+            yield from (str(Path(prefix, lib, soname)) for lib in ("lib64", "lib"))
+
+
+def _load_cublas(major: int) -> Library:
+    """Load cuBLAS from cuBLASLt's folder: the two only work as a pair from one release."""
+    partner = load("cublasLt").path
+    try:
+        return _open(str(Path(partner).with_name(f"libcublas.so.{major}")))
+    except OSError as error:
+        raise LibraryNotFoundError(
+            f"cuBLAS could not be loaded from beside {partner} ({error}). {install_hint()}"
+        ) from error
+
+
+def _refuse_old_cublas(library: Library) -> None:
+    get_version = ctypes.CDLL(library.path, handle=library.handle).cublasLtGetVersion
+    get_version.restype = ctypes.c_size_t
+    number = get_version()
+    version = (number // 10000, number // 100 % 100, number % 100)
+    if version < OLDEST_CUBLAS:
+        raise LibraryNotFoundError(
+            f"{library.path} is cuBLAS {'.'.join(map(str, version))}, and fuselt needs "
+            f"{'.'.join(map(str, OLDEST_CUBLAS))} or later. {install_hint()}"
+        )
+
+
+def _major_of(path: str) -> int | None:
+    """Return the version in a library's file name, or in the name that it links to."""
+    match = re.search(r"\.so\.(\d+)", f"{Path(path).name} {Path(path).resolve().name}")
+    return int(match[1]) if match else None
+
+
+def _is_loaded(soname: str) -> bool:
+    try:
+        ctypes.CDLL(soname, mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
+def _open(file: str) -> Library:
+    """Load a path, or a bare name by the dynamic linker's search."""
+    handle = ctypes.CDLL(file)._handle
+    if Path(file).is_absolute():
+        return Library(file, handle)
+    folder = ctypes.create_string_buffer(4096)  # PATH_MAX
+    rtld_di_origin = 6
+    ctypes.CDLL("libdl.so.2").dlinfo(ctypes.c_void_p(handle), rtld_di_origin, folder)
+    return Library(str(Path(os.fsdecode(folder.value), file)), handle)

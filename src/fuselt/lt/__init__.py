@@ -1,0 +1,43 @@
+"""A thin binding to cuBLASLt's matmul and cuBLAS's gemm.
+
+It mirrors the C API, so NVIDIA's manual is its reference: matrices are column-major, enumerators
+lose their prefixes, and descriptor attributes are keyword arguments and properties. It applies no
+policy: there is no fallback here, and no guard against the libraries' defects.
+"""
+
+from fuselt.lt._blas import BlasHandle
+from fuselt.lt._descriptors import Algorithm, MatmulDescriptor, MatmulPreference, MatrixLayout
+from fuselt.lt._enums import (
+    ComputeType,
+    DataType,
+    Epilogue,
+    MathMode,
+    MatrixScale,
+    Operation,
+    Order,
+    PointerMode,
+    ReductionScheme,
+    Status,
+)
+from fuselt.lt._handle import Handle
+from fuselt.lt._loader import version
+
+__all__ = [
+    "Algorithm",
+    "BlasHandle",
+    "ComputeType",
+    "DataType",
+    "Epilogue",
+    "Handle",
+    "MathMode",
+    "MatmulDescriptor",
+    "MatmulPreference",
+    "MatrixLayout",
+    "MatrixScale",
+    "Operation",
+    "Order",
+    "PointerMode",
+    "ReductionScheme",
+    "Status",
+    "version",
+]

@@ -1,0 +1,33 @@
+from typing import Any
+
+class BlasHandle:
+    def gemm(
+        self,
+        transa: int,
+        transb: int,
+        m: int,
+        n: int,
+        k: int,
+        alpha: complex,
+        a: Any,
+        a_type: int,
+        lda: int,
+        b: Any,
+        b_type: int,
+        ldb: int,
+        beta: complex,
+        c: Any,
+        c_type: int,
+        ldc: int,
+        compute_type: int,
+        *,
+        batch_count: int = 1,
+        stride_a: int = 0,
+        stride_b: int = 0,
+        stride_c: int = 0,
+        math_mode: int = 0,
+        sm_count_target: int = 0,
+        workspace: Any = None,
+        workspace_bytes: int | None = None,
+        stream: Any = None,
+    ) -> None: ...
