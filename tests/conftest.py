@@ -1,0 +1,138 @@
+"""Markers, switches and isolation for the whole suite."""
+
+import atexit
+import dataclasses
+import os
+import shutil
+import tempfile
+import time
+
+import hypothesis
+import pytest
+
+from fuselt._options import Options, get_options, set_options
+
+pytest.register_assert_rewrite("support")
+
+from support import BACKENDS, Backend, backend_parameters, gpu  # noqa: E402
+
+NO_GPU = "needs a GPU"
+CONTEXT_BROKEN_BY = pytest.StashKey[str]()
+
+hypothesis.settings.register_profile(
+    "fuselt",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("fuselt")
+
+
+def isolate_environment():
+    """Give this process and its children the default options and a throwaway tuning cache."""
+    folder = tempfile.mkdtemp(prefix="fuselt-tuning-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    defaults = dataclasses.asdict(Options(tuning_cache=folder))
+    set_options(**defaults)
+    for name in ("CUPY_TF32", *(f"FUSELT_{option.upper()}" for option in defaults)):
+        os.environ.pop(name, None)
+    os.environ["FUSELT_TUNING_CACHE"] = folder
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+isolate_environment()
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("fuselt")
+    group.addoption(
+        "--require-gpu",
+        action="store_true",
+        default=os.environ.get("FUSELT_TEST_REQUIRE_GPU", "").lower() in ("1", "true", "on"),
+        help="fail the GPU tests when there is no GPU (also FUSELT_TEST_REQUIRE_GPU=1)",
+    )
+    group.addoption(
+        "--cases",
+        type=int,
+        default=400,
+        metavar="N",
+        help="how many GPU property cases to run, over 16 shards (default 400; long run 20000)",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+            os.environ.setdefault(name, "1")
+        if config.option.dist == "load":  # what a plain -n gives; it ignores xdist_group
+            config.option.dist = "loadgroup"
+    if hasattr(config, "workerinput"):
+        config.option.loadgroup = config.workerinput["loadgroup"]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["loadgroup"] = node.config.option.dist == "loadgroup"
+
+
+def pytest_collection_modifyitems(config, items):
+    """Among parallel workers, start the slow tests first so that none is left running alone."""
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") is None:
+        return
+    if reason := gpu.why_missing():
+        if item.config.getoption("require_gpu"):
+            pytest.fail(f"a GPU is required: {reason}", pytrace=False)
+        pytest.skip(f"{NO_GPU}: {reason}")
+    if culprit := item.config.stash.get(CONTEXT_BROKEN_BY, None):
+        if hasattr(item.config, "workerinput"):
+            time.sleep(0.1)  # leave most of the queue to the healthy workers
+        pytest.fail(f"not run: the CUDA context was lost in {culprit}", pytrace=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A kernel's fault fails every later CUDA call, so remember which test met it first."""
+    report = yield
+    on_gpu = item.get_closest_marker("gpu") is not None
+    if on_gpu and call.when == "call" and report.failed and gpu.context_is_broken():
+        item.config.stash[CONTEXT_BROKEN_BY] = item.nodeid
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    stats = terminalreporter.stats
+    skipped = sum(NO_GPU in str(report.longrepr) for report in stats.get("skipped", []))
+    if skipped:
+        terminalreporter.write_line(
+            f"{skipped} tests were skipped for lack of a GPU; --require-gpu makes them fail",
+            yellow=True,
+        )
+    totals = {}
+    for report in stats.get("passed", []) + stats.get("failed", []):
+        for label, count in dict(getattr(report, "user_properties", [])).get("tally", {}).items():
+            totals[label] = totals.get(label, 0) + count
+    for label, count in totals.items():
+        terminalreporter.write_line(f"{label}: {count}")
+
+
+@pytest.fixture(params=backend_parameters(*BACKENDS))
+def backend(request):
+    """Each backend in turn, forced for the whole test. `@on(...)` narrows the choice."""
+    chosen = Backend(request.param)
+    with chosen.forced():
+        yield chosen
+
+
+@pytest.fixture
+def restore_options():
+    """Undo the test's `set_options`."""
+    before = get_options()
+    yield
+    set_options(**dataclasses.asdict(before))

@@ -1,0 +1,86 @@
+"""The backends as test parameters, each able to hold arrays where it computes."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import fuselt
+from support.arrays import FILLER, Arena, device_bytes
+from support.gpu import cupy
+
+DEVICES = ("auto", "cublaslt", "gemm", "reference")
+BACKENDS = ("host", *DEVICES)
+
+
+def backend_parameters(*names):
+    """Return backends' names as parameters, marked `gpu` where they need one."""
+    return [pytest.param(name, marks=() if name == "host" else pytest.mark.gpu) for name in names]
+
+
+def on(*names):
+    """Run a test with the `backend` fixture on these backends only.
+
+    Write it nearest the function. The backend then varies slowest, so that parallel workers do
+    not all compile the same kernel at the same moment.
+    """
+    return pytest.mark.parametrize("backend", backend_parameters(*names), indirect=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """One of `BACKENDS`."""
+
+    name: str
+
+    @property
+    def on_gpu(self):
+        return self.name != "host"
+
+    @property
+    def xp(self):
+        return cupy if self.on_gpu else np
+
+    def forced(self):
+        """Return a scope in which this thread's calls use this backend."""
+        return fuselt.options(backend=self.name if self.on_gpu else "auto")
+
+    def put(self, values, layout="c"):
+        """Return a copy of a NumPy array that this backend can use."""
+        return Arena(self, {"array": values}, {"array": layout})["array"]
+
+    def put_all(self, *arrays):
+        """Return such a copy of each array. None stays None."""
+        return [None if values is None else self.put(values) for values in arrays]
+
+    def blank(self, shape, dtype):
+        """Return a contiguous array of NaN, made in place."""
+        array = self.xp.empty(shape, dtype)
+        if self.on_gpu:
+            array.data.memset_async(FILLER, array.nbytes)
+        else:
+            array.reshape(-1).view(np.uint8).fill(FILLER)
+        return array
+
+    def assign(self, array, values):
+        """Overwrite a contiguous array."""
+        assert array.flags.c_contiguous
+        assert (array.shape, array.dtype) == (values.shape, values.dtype)
+        if self.on_gpu:
+            device_bytes(array)[0].set(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+        else:
+            array[...] = values
+
+    def tile(self, block, rows):
+        """Return `rows` rows that repeat those of `block`, with no large array on the way."""
+        shape = (rows, *block.shape[1:])
+        if not self.on_gpu:
+            return np.resize(block, shape)
+        array = cupy.empty(shape, block.dtype)
+        self.assign(array[: len(block)], block[:rows])
+        filled = block.nbytes
+        while filled < array.nbytes:
+            count = min(filled, array.nbytes - filled)
+            (array.data + filled).copy_from_device_async(array.data, count)
+            filled += count
+        return array
