@@ -1,0 +1,104 @@
+"""The same layer as other libraries spell it. Each is imported only when it is asked for."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cupy
+
+from benchmarks import data, device, timing
+
+Layer = Callable[[Any, Any, Any], Any]
+
+CUPY_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda z: z,
+    "relu": lambda z: cupy.maximum(z, 0),
+    "gelu_tanh": lambda z: (
+        0.5 * z * (1.0 + cupy.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z * z * z)))
+    ),
+    "silu": lambda z: z / (1.0 + cupy.exp(-z)),
+    "sigmoid": lambda z: 1.0 / (1.0 + cupy.exp(-z)),
+    "tanh": cupy.tanh,
+}
+NVMATH_EPILOGUES = {None: "BIAS", "relu": "RELU_BIAS", "gelu_tanh": "GELU_BIAS"}
+# Its default is 10, but it copies an L2 cache's worth from the host after every single trial.
+NVMATH_TUNING_ITERATIONS = 3
+
+
+def cupy_call(x: Any, weights: Sequence[Any], bias: Any, activation: str | None) -> timing.Call:
+    """Return the plain expression. CuPy's cuBLAS wrappers refuse graph capture: time it eagerly."""
+    function = CUPY_ACTIVATIONS[activation]
+    return timing.rotate(lambda weight: function(x @ weight.T + bias), weights)
+
+
+def torch_activation(name: str | None) -> Callable[[Any], Any]:
+    functional = device.load_torch().nn.functional
+
+    def gated(gate: Callable[[Any], Any], z: Any) -> Any:
+        first, second = z.chunk(2, dim=-1)
+        return gate(first) * second
+
+    special = {
+        None: lambda z: z,
+        "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
+        "swiglu": lambda z: gated(functional.silu, z),
+        "geglu": lambda z: gated(functional.gelu, z),
+    }
+    return special[name] if name in special else getattr(functional, name)
+
+
+def torch_spellings(activation: str | None) -> dict[str, Layer]:
+    """PyTorch's eager spellings. Which is fastest depends on the shape."""
+    torch = device.load_torch()
+    function = torch_activation(activation)
+    spellings: dict[str, Layer] = {
+        "torch linear": lambda x, w, b: function(torch.nn.functional.linear(x, w, b)),
+        "torch mm": lambda x, w, b: function(torch.mm(x, w.t()) + b),
+    }
+    if activation in ("relu", "gelu_tanh"):
+        use_gelu = activation == "gelu_tanh"
+        spellings["torch fused"] = lambda x, w, b: torch._addmm_activation(
+            b, x, w.t(), use_gelu=use_gelu
+        )
+    return spellings
+
+
+def torch_compiled(activation: str | None) -> Layer:
+    """Compiled at the first call, which takes many seconds."""
+    torch = device.load_torch()
+    function, linear = torch_activation(activation), torch.nn.functional.linear
+    torch.compiler.reset()  # after a few shapes on one function it would silently run eagerly
+    return torch.compile(
+        lambda x, w, b: function(linear(x, w, b)),
+        mode="max-autotune-no-cudagraphs",  # the graph is ours, as for every contender
+        dynamic=False,
+        fullgraph=True,
+    )
+
+
+def torch_call(layer: Layer, x: Any, weights: Sequence[Any], bias: Any) -> timing.Call:
+    x, bias = data.to_torch(x), data.to_torch(bias)
+    return timing.rotate(lambda w: layer(x, w, bias), [data.to_torch(w) for w in weights])
+
+
+def nvmath_call(
+    x: Any, weights: Sequence[Any], bias: Any, activation: str | None, stack: contextlib.ExitStack
+) -> timing.Call:
+    """Return a planned and autotuned Matmul, which lasts as long as the stack."""
+    from nvmath.linalg import advanced
+
+    # Its bias runs down the columns, so it computes the transposed layer.
+    matmul = stack.enter_context(advanced.Matmul(weights[0], x.T))
+    epilogue = advanced.MatmulEpilog[NVMATH_EPILOGUES[activation]]
+    matmul.plan(epilog=epilogue, epilog_inputs={"bias": bias})
+    matmul.autotune(iterations=NVMATH_TUNING_ITERATIONS)
+    # Freeing waits for its latest event, which must not be one recorded in a capture.
+    stack.callback(matmul.execute)
+
+    def execute(weight: Any) -> Any:
+        if len(weights) > 1:
+            matmul.reset_operands_unchecked(a=weight)
+        return matmul.execute().T
+
+    return timing.rotate(execute, weights)

@@ -1,0 +1,178 @@
+"""Each benchmark's JSON record as tables."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+Record = dict[str, Any]
+VARIANTS = {"fuselt": "installed", "fuselt Linear": "Linear", "fuselt tuned": "tuned"}
+
+
+class Table(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def cell(value: float | None, form: str = ".1f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def by_group(record: Record) -> dict[str, list[Record]]:
+    groups: dict[str, list[Record]] = {}
+    for row in record["shapes"]:
+        groups.setdefault(row["group"], []).append(row)
+    return groups
+
+
+def host(record: Record) -> Iterator[Table]:
+    yield Table(
+        f"Host time per call at {record['problem']}, us",
+        ["contender", "median", "best", "spread"],
+        [
+            [name, cell(row["median"], ".2f"), cell(row["best"], ".2f"), cell(row["spread"], ".1%")]
+            for name, row in record.get("per_call", {}).items()
+        ],
+    )
+    yield Table(
+        "Host time of a call with a new row count, us",
+        ["contender", "median", "mean"],
+        [[n, cell(r["median"]), cell(r["mean"])] for n, r in record.get("new_rows", {}).items()],
+    )
+
+
+def _shape_line(row: Record) -> list[str]:
+    def time(name: str) -> str:
+        return cell(row["us"].get(name)) + ("*" if name in row["not_in_graph"] else "")
+
+    return [
+        row["name"],
+        row["size"],
+        row["dtype"].replace("float", "f"),
+        row["activation"] or "none",
+        "/".join(dict.fromkeys(row["backend"].values())),
+        *map(time, VARIANTS),
+        time(row["torch_spelling"]),
+        *map(time, ("compile", "nvmath", "cupy")),
+        cell(row["bare_us"]),
+        cell(row["roofline_us"]),
+        cell(row["speedup"]["fuselt"], ".2f"),
+        cell(row["speedup"]["fuselt tuned"], ".2f"),
+        cell(row.get("tuning_s"), ".2f"),
+    ]
+
+
+def shapes(record: Record) -> Iterator[Table]:
+    groups = by_group(record)
+    header = ["shape", "MxKxN", "dtype", "activation", "backend", *VARIANTS.values(), "PyTorch"]
+    header += ["compile", "nvmath", "CuPy", "bare", "roofline", "x inst.", "x tuned", "tune s"]
+    for group, rows in groups.items():
+        title = f"{group}: kernel time, us (x: PyTorch's over ours; *: not in a graph)"
+        yield Table(title, header, [_shape_line(row) for row in rows])
+
+    def mean(rows: list[Record], name: str) -> str:
+        values = [row["speedup"][name] for row in rows if row["speedup"][name]]
+        return cell(statistics.geometric_mean(values) if values else None, ".3f")
+
+    yield Table(
+        "PyTorch's time over ours, geometric mean",
+        ["group", "shapes", *VARIANTS.values()],
+        [
+            [group, str(len(rows)), *(mean(rows, name) for name in VARIANTS)]
+            for group, rows in (groups | {"all": record["shapes"]}).items()
+        ],
+    )
+    on_host: dict[str, list[float]] = {}
+    for row in record["shapes"]:
+        for name, us in row["host_us"].items():
+            on_host.setdefault(name.split()[0], []).append(us)
+    yield Table(
+        "Host time per call over these shapes, us",
+        ["contender", "median", "most"],
+        [[name, cell(statistics.median(us)), cell(max(us))] for name, us in on_host.items()],
+    )
+    if ceilings := record.get("ceilings"):
+        rates = ceilings["tflop_s"]
+        yield Table(
+            "Ceilings measured in this run",
+            ["copy TB/s", *(f"{dtype} TFLOP/s" for dtype in rates)],
+            [[cell(ceilings["copy_tb_s"], ".2f"), *map(cell, rates.values())]],
+        )
+
+
+def training(record: Record) -> Iterator[Table]:
+    sizes = record["sizes"]
+    for part, title in (
+        ("forward", f"Forward at {sizes['large']}: kernel time, us"),
+        ("step", f"Forward and backward at {sizes['large']}: kernel time, us"),
+        ("small_step", f"Forward and backward at {sizes['small']}: wall time, us"),
+    ):
+        yield Table(
+            title,
+            ["activation", "fuselt", "PyTorch", "ratio"],
+            [
+                [name, cell(row["fuselt_us"]), cell(row["torch_us"]), cell(row["speedup"], ".2f")]
+                for name, row in record[part].items()
+            ],
+        )
+    yield Table(
+        f"The epilogue pass at {sizes['streaming']}; "
+        f"a device copy moves {cell(record.get('copy_tb_s'), '.2f')} TB/s",
+        ["activation", "us", "TB/s", "of a copy"],
+        [
+            [name, cell(row["us"]), cell(row["tb_s"], ".2f"), cell(row["of_copy"], ".0%")]
+            for name, row in record["epilogue_pass"].items()
+        ],
+    )
+
+
+def precision(record: Record) -> Iterator[Table]:
+    for size, modes in record["modes"].items():
+        ieee = modes.get("ieee", {}).get("us")
+        yield Table(
+            f"{size} with bias: kernel time, us, and relative error norm against float64",
+            ["mode", "fuselt", "PyTorch", "x ieee", "error", "error of the arithmetic alone"],
+            [
+                [
+                    name,
+                    cell(row["us"]),
+                    cell(row["torch_us"]),
+                    cell(ieee / row["us"] if ieee and row["us"] else None),
+                    cell(row["error"], ".1e"),
+                    cell(row["arithmetic_error"], ".1e"),
+                ]
+                for name, row in modes.items()
+            ],
+        )
+    for dtype, result in record["invariance"].items():
+        times = {
+            m: (us.get("fuselt"), us.get("fuselt invariant")) for m, us in result["us"].items()
+        }
+        yield Table(
+            f"batch_invariant on a {record['invariant_layer']} {dtype} layer: kernel time, us",
+            ["rows", "default", "invariant", "cost"],
+            [
+                [m, cell(free), cell(fixed), cell(fixed / free if free and fixed else None, ".2f")]
+                for m, (free, fixed) in times.items()
+            ],
+        )
+
+
+def verdicts(record: Record) -> Iterator[Table]:
+    words = {True: "met", False: "MISSED", None: "not measured"}
+    yield Table(
+        "Bars",
+        ["measure", "bar", "measured", "verdict"],
+        [
+            [bar["what"], bar["target"], cell(bar["value"], ".4g"), words[bar["met"]]]
+            for bar in record["bars"]
+        ],
+    )
+
+
+TABLES: dict[str, Callable[[Record], Iterator[Table]]] = {
+    "host": host,
+    "shapes": shapes,
+    "training": training,
+    "precision": precision,
+}
