@@ -1,0 +1,67 @@
+"""Every example runs as a user would run it. Each checks its own result."""
+
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import fuselt
+
+EXAMPLES = pathlib.Path(__file__).resolve().parents[2] / "examples"
+SCRIPTS = sorted(path.name for path in EXAMPLES.glob("[!_]*.py"))
+TAKE_A_MODEL = ("sentence_encoder.py", "precision_modes.py")
+CHARTS = {"train_digits.py": "digits_loss.png", "precision_modes.py": "precision_modes.png"}
+NEED_A_GPU = ("binding.py", "fp16_flags.py", "swiglu_decode.py")
+
+pytestmark = pytest.mark.slow
+
+
+def run(script, folder, **environment):
+    """Run a script from another folder, check what it leaves there, and return what it prints."""
+    command = [sys.executable, str(script)]
+    if script.name in TAKE_A_MODEL and (model := os.environ.get("FUSELT_TEST_MODEL")):
+        command += ["--model", str(pathlib.Path(model).resolve())]
+    if script.name in CHARTS:
+        command += ["--out", "charts"]
+    # Relative entries would lose their meaning in the other folder.
+    entries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    paths = [*map(pathlib.Path, entries), pathlib.Path(fuselt.__file__).parents[1]]
+    environment["PYTHONPATH"] = os.pathsep.join(str(path.resolve()) for path in paths)
+    process = subprocess.run(
+        command,
+        cwd=folder,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    print(process.stdout)
+    assert process.returncode == 0, process.stderr
+    assert "FallbackWarning" not in process.stderr, process.stderr
+    if script.name in CHARTS:
+        assert (folder / "charts" / CHARTS[script.name]).read_bytes().startswith(b"\x89PNG")
+    return process.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_on_the_gpu(name, tmp_path):
+    output = run(EXAMPLES / name, tmp_path)
+    assert "runs on NumPy" not in output
+    assert "needs a GPU" not in output
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_with_no_gpu(name, tmp_path):
+    output = run(EXAMPLES / name, tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert ("GPU" if name in NEED_A_GPU else "runs on NumPy") in output
+
+
+def test_the_quick_start_needs_no_other_file_and_no_cupy(tmp_path):
+    (tmp_path / "cupy.py").write_text("raise ModuleNotFoundError('no cupy', name='cupy')\n")
+    script = pathlib.Path(shutil.copy(EXAMPLES / "quickstart.py", tmp_path))
+    assert "runs on NumPy" in run(script, tmp_path)
