@@ -47,6 +47,8 @@ def load(name: str) -> Library:
             library = _load_cublas(major) if name == "cublas" else _find(name, major)
             if name == "cublasLt":
                 _refuse_old_cublas(library)
+            elif name == "nvrtc":
+                _load_nvrtc_builtins(library)
             _loaded[name] = library
         return _loaded[name]
 
@@ -179,6 +181,16 @@ def _refuse_old_cublas(library: Library) -> None:
             f"{library.path} is cuBLAS {'.'.join(map(str, version))}, and fuselt needs "
             f"{'.'.join(map(str, OLDEST_CUBLAS))} or later. {install_hint()}"
         )
+
+
+def _load_nvrtc_builtins(library: Library) -> None:
+    """Load the companion that NVRTC opens by bare name, and in some wheels then cannot find."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    nvrtc = ctypes.CDLL(library.path, handle=library.handle)
+    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    builtins = Path(library.path).with_name(f"libnvrtc-builtins.so.{major.value}.{minor.value}")
+    if builtins.exists():
+        ctypes.CDLL(builtins)
 
 
 def _major_of(path: str) -> int | None:
