@@ -190,7 +190,7 @@ def _load_nvrtc_builtins(library: Library) -> None:
     nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     builtins = Path(library.path).with_name(f"libnvrtc-builtins.so.{major.value}.{minor.value}")
     if builtins.exists():
-        ctypes.CDLL(builtins)
+        ctypes.CDLL(str(builtins))
 
 
 def _major_of(path: str) -> int | None:
