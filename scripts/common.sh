@@ -25,9 +25,10 @@ find_python() {
 
 # Prints the extra that suits this machine's driver.
 cuda_extra() {
+    local python
     case "${FUSELT_CUDA:-}" in
         12 | 13) echo "cu$FUSELT_CUDA" ;;
-        "") "$(find_python)" - <<'PYTHON'
+        "") python=$(find_python) && "$python" - <<'PYTHON'
 import contextlib, ctypes
 version = ctypes.c_int(0)
 with contextlib.suppress(OSError):
