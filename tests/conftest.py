@@ -106,6 +106,14 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item):
+    """Workers share the GPU, so none may keep much of its memory in its pool."""
+    on_gpu = item.get_closest_marker("gpu") is not None and not gpu.why_missing()
+    if on_gpu and CONTEXT_BROKEN_BY not in item.config.stash:
+        gpu.release_memory(above=2**30)
+
+
 def pytest_terminal_summary(terminalreporter):
     stats = terminalreporter.stats
     skipped = sum(NO_GPU in str(report.longrepr) for report in stats.get("skipped", []))

@@ -5,9 +5,9 @@
 `checks` makes a call and compares. `gpu` and `processes` hold streams, graphs and subprocesses.
 """
 
-from support.activations import ACTIVATIONS, GATED, POINTWISE, activation_id
+from support.activations import ACTIVATIONS, GATED, POINTWISE
 from support.arrays import LAYOUTS, Arena, Layout, blank, fetch, same_bits
-from support.backends import BACKENDS, DEVICES, Backend, backend_parameters, on
+from support.backends import BACKENDS, DEVICES, Backend, backend_parameters, each, on
 from support.bounds import assert_equal, assert_within, relative_error
 from support.checks import check_linear, check_matmul, check_vjp
 from support.data import (
@@ -41,7 +41,6 @@ __all__ = [
     "Arena",
     "Backend",
     "Layout",
-    "activation_id",
     "assert_equal",
     "assert_within",
     "backend_parameters",
@@ -52,6 +51,7 @@ __all__ = [
     "check_vjp",
     "complex64",
     "complex128",
+    "each",
     "expect_gradients",
     "expect_linear",
     "expect_matmul",

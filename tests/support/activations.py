@@ -80,8 +80,3 @@ def function_of(activation):
     if isinstance(activation, tuple):
         return _leaky_relu(activation[1])
     return _FUNCTIONS[GATED.get(activation, activation)]
-
-
-def activation_id(activation):
-    """Return a name for a test's parameter."""
-    return "-".join(map(str, activation)) if isinstance(activation, tuple) else str(activation)

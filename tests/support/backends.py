@@ -27,6 +27,15 @@ def on(*names):
     return pytest.mark.parametrize("backend", backend_parameters(*names), indirect=True)
 
 
+def each(name, values):
+    """Parametrize one argument, with ids that spell out dtypes and shapes."""
+    return pytest.mark.parametrize(name, values, ids=_spelt)
+
+
+def _spelt(value):
+    return "x".join(map(_spelt, value)) if isinstance(value, tuple) else str(value)
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     """One of `BACKENDS`."""

@@ -1,7 +1,8 @@
-"""The GPU itself: whether there is one, graph capture, and stalling a stream."""
+"""The GPU itself: whether there is one, graph capture, allocations, and stalling a stream."""
 
 import contextlib
 import functools
+import gc
 
 import numpy as np
 import pytest
@@ -42,7 +43,7 @@ def why_missing():
         return "CuPy is not installed"
     try:
         return None if cupy.cuda.runtime.getDeviceCount() else "there is no CUDA device"
-    except Exception as error:  # a missing driver and a missing runtime raise different types
+    except (RuntimeError, OSError) as error:
         return str(error)
 
 
@@ -58,6 +59,15 @@ def context_is_broken():
 def synchronize():
     """Wait for every stream."""
     cupy.cuda.runtime.deviceSynchronize()
+
+
+def release_memory(*, above):
+    """Give the pool's spare memory back to the driver, if the pool holds more than `above`."""
+    pool = cupy.get_default_memory_pool()
+    if pool.used_bytes() > above:
+        gc.collect()
+    if pool.total_bytes() > above:
+        pool.free_all_blocks()
 
 
 def capability():
@@ -89,6 +99,21 @@ def capture(call, *, stream=None, mode="Relaxed"):
                 stream.end_capture()
             raise
         return stream.end_capture(), result
+
+
+@contextlib.contextmanager
+def allocations(most=float("inf")):
+    """Yield the sizes asked of CuPy's allocator, which refuses any above `most`."""
+    sizes = []
+
+    def allocate(size):
+        sizes.append(size)
+        if size > most:
+            raise cupy.cuda.memory.OutOfMemoryError(size, 0, int(most))
+        return cupy.get_default_memory_pool().malloc(size)
+
+    with cupy.cuda.using_allocator(allocate):
+        yield sizes
 
 
 @functools.cache
