@@ -1,0 +1,147 @@
+"""Once the caches have filled, more shapes, streams, threads or graphs cost no more memory."""
+
+import contextlib
+import gc
+import itertools
+import mmap
+import pathlib
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import fuselt
+from support import assert_equal, float16, gpu, on, run_threads
+from support.gpu import cupy
+from support.jobs import JOBS
+
+pytestmark = pytest.mark.slow
+
+MIB = 2**20
+
+
+class Usage(NamedTuple):
+    """This process's memory. Other processes share the GPU, so its free memory says nothing."""
+
+    objects: int
+    host_bytes: int
+    device_bytes: int
+
+
+def usage():
+    gpu.synchronize()
+    gc.collect()
+    pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+    pool = cupy.get_default_memory_pool()
+    return Usage(sys.getallocatedblocks(), pages * mmap.PAGESIZE, pool.total_bytes())
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Have the collector pass over pytest's own objects, and the pool start with nothing spare."""
+    gc.collect()
+    gc.freeze()
+    cupy.get_default_memory_pool().free_all_blocks()
+    yield
+    gc.unfreeze()
+
+
+def growth(step, rounds):
+    """Return how far the peak usage over the later half of the rounds exceeds the earlier's."""
+    samples = []
+    for index in range(rounds):
+        step(index)
+        samples.append(usage())
+    early, late = (np.max(half, axis=0) for half in np.split(np.array(samples), 2))
+    return Usage(*(late - early).tolist())
+
+
+def assert_flat(grown, *, objects):
+    """Allow for the allocators' own slack, and for a few more 32 MiB workspaces."""
+    assert grown.objects < objects
+    assert grown.host_bytes < 64 * MIB
+    assert grown.device_bytes <= 128 * MIB
+
+
+@on("auto")
+def test_100_000_shapes(backend):
+    rng = np.random.default_rng(0)
+    new_layers = rng.permutation(list(itertools.product(range(72, 712, 8), range(24, 664, 8))))
+    new_rows = rng.permutation(list(itertools.product(range(1, 11701), range(8, 72, 8))))
+    assert len(new_layers) + len(new_rows) == 100_000
+    ones = backend.tile(np.ones(4096, float16), 11700 * 64)
+    out = backend.blank((11700 * 32,), float16)
+
+    def call(m, k, n):
+        x, weight = ones[: m * k].reshape(m, k), ones[: n * k].reshape(n, k)
+        return fuselt.linear(x, weight, ones[:n], out=out[: m * n].reshape(m, n))
+
+    def step(index):
+        for k, n in new_layers[index::20].tolist():
+            y = call(32, k, n)
+        assert_equal(y[-1], k + 1)
+        for m, k in new_rows[index::20].tolist():
+            y = call(m, k, 32)
+        assert_equal(y[-1], k + 1)
+
+    assert_flat(growth(step, 20), objects=10_000)  # a fifth of an object for each shape
+
+
+def every_kind_of_call(backend):
+    runs = [JOBS[job].prepare(backend) for job in ("split", "gated")]
+    prepared = fuselt.Linear(runs[1].weight, runs[1].bias, activation="swiglu")
+    gpu.synchronize()
+
+    def call(stream):
+        with backend.forced(), stream:
+            for run in runs:
+                run()
+            prepared(runs[1].x, out=runs[1].out)
+
+    return runs, call
+
+
+@on("auto", "gemm")
+def test_1000_streams(backend):
+    runs, call = every_kind_of_call(backend)
+
+    def step(_):
+        for _ in range(10):
+            streams = [gpu.new_stream() for _ in range(10)]
+            for stream in streams:
+                call(stream)
+            gpu.synchronize()
+
+    assert_flat(growth(step, 10), objects=2000)  # CuPy's pool keeps a few for each address
+    call(contextlib.nullcontext())
+    for run in runs:
+        run.check()
+
+
+@on("auto", "gemm")
+def test_1000_threads(backend):
+    runs, call = every_kind_of_call(backend)
+
+    def step(_):
+        for _ in range(25):
+            run_threads(4, lambda _: call(contextlib.nullcontext()))
+
+    assert_flat(growth(step, 10), objects=500)  # one object for each thread
+    call(contextlib.nullcontext())
+    for run in runs:
+        run.check()
+
+
+@on("auto")
+def test_a_discarded_graph_gives_its_scratch_back(backend):
+    run, stream = JOBS["padded"].prepare(backend), gpu.new_stream()
+    x = backend.tile(np.ones((1, 1001), float16), 8192)
+    out = backend.blank((8192, 1023), float16)
+
+    def step(_):
+        for _ in range(10):
+            graph, _ = gpu.capture(lambda: fuselt.linear(x, run.weight, out=out), stream=stream)
+            graph.launch()
+
+    assert_flat(growth(step, 8), objects=1000)  # 40 graphs, each with 16 MiB or more of padding

@@ -1,0 +1,170 @@
+"""The precision flags change the arithmetic where they say so, and nowhere else."""
+
+import math
+
+import pytest
+
+import fuselt
+from fuselt.lt import ReductionScheme
+from support import (
+    DEVICES,
+    HALF,
+    assert_within,
+    bfloat16,
+    check_linear,
+    each,
+    expect_linear,
+    float16,
+    float32,
+    float64,
+    gpu,
+    layer,
+    on,
+    relative_error,
+    run_threads,
+    same_bits,
+)
+from support.bounds import epsilon
+
+# Few results and many terms, where the library likes to split K.
+LONG = [(4, 32768, 4), (4, 32768, 8), (32, 16384, 32), (16, 8192, 128), (64, 16384, 64)]
+REDUCED_REDUCTION = {
+    float16: "allow_fp16_reduced_precision_reduction",
+    bfloat16: "allow_bf16_reduced_precision_reduction",
+}
+IN_THE_RESULT_TYPE = (ReductionScheme.INPLACE, ReductionScheme.OUTPUT_TYPE)
+
+
+@on("auto", "cublaslt")
+def test_float16_accumulation_loses_precision_only_while_it_is_allowed(backend):
+    values = layer(256, 4096, 256, float16, exact=False)
+    arrays, exact = backend.put_all(*values), expect_linear(*values).value
+    before = fuselt.linear(*arrays)
+    with fuselt.options(allow_fp16_accumulation=True):
+        during = fuselt.linear(*arrays)
+    assert same_bits(fuselt.linear(*arrays), before)
+    # One rounding costs at most half an epsilon; hundreds of them cost more, but far from all.
+    assert relative_error(before, exact) < epsilon(float16) / 2 < relative_error(during, exact)
+    assert relative_error(during, exact) < math.sqrt(4096) * epsilon(float16)
+
+
+@each("types", [(float16, float32), (bfloat16, bfloat16), (float32, float16), (float64, float64)])
+@on(*DEVICES)
+def test_float16_accumulation_leaves_other_calls_alone(backend, types):
+    arrays = backend.put_all(*layer(64, 2048, 64, types[0], exact=False))
+    plain = fuselt.linear(*arrays, out_dtype=types[1])
+    with fuselt.options(allow_fp16_accumulation=True):
+        assert same_bits(fuselt.linear(*arrays, out_dtype=types[1]), plain)
+
+
+@each("dtype", HALF)
+@on("cublaslt")
+def test_partial_sums_are_held_in_a_half_type_only_when_that_is_allowed(backend, dtype):
+    other = REDUCED_REDUCTION[bfloat16 if dtype == float16 else float16]
+    changed = []
+    for size in LONG:
+        arrays = backend.put_all(*layer(*size, dtype, exact=False))
+        algorithm = fuselt.explain(fuselt.linear, *arrays).algorithm
+        assert algorithm.reduction_scheme not in IN_THE_RESULT_TYPE
+        plain = fuselt.linear(*arrays)
+        with fuselt.options(**{other: True}):
+            assert same_bits(fuselt.linear(*arrays), plain)
+        with fuselt.options(**{REDUCED_REDUCTION[dtype]: True}):
+            algorithm = fuselt.explain(fuselt.linear, *arrays).algorithm
+            if algorithm.split_k > 1 and algorithm.reduction_scheme in IN_THE_RESULT_TYPE:
+                changed.append(not same_bits(fuselt.linear(*arrays), plain))
+    if not changed:
+        pytest.skip("this library prefers no reduced-precision reduction at these sizes")
+    assert any(changed)
+
+
+@each("dtype", [float16, float32, float64])
+@on("auto", "cublaslt")
+def test_split_k_can_be_forbidden(backend, dtype):
+    with fuselt.options(allow_split_k=False):
+        for size in LONG[1:4]:
+            values = layer(*size, dtype)
+            arrays = backend.put_all(*values)
+            explanation = fuselt.explain(fuselt.linear, *arrays)
+            assert explanation.backend != "gemm"
+            assert explanation.algorithm is None or explanation.algorithm.split_k <= 1
+            assert_within(fuselt.linear(*arrays), expect_linear(*values))
+
+
+@on("cublaslt")
+def test_forbidding_split_k_changes_the_order_of_a_long_sum(backend):
+    gpu.require_hopper("that a long sum is split")
+    arrays = backend.put_all(*layer(32, 16384, 32, float32, exact=False))
+    split = fuselt.linear(*arrays)
+    with fuselt.options(allow_split_k=False):
+        assert not same_bits(fuselt.linear(*arrays), split)
+
+
+@on("auto", "cublaslt", "gemm")
+def test_tf32_keeps_eleven_bits_only_while_it_is_allowed(backend):
+    if gpu.capability() < 80:
+        pytest.skip("TF32 needs compute capability 8.0")
+    values = layer(512, 512, 512, float32, exact=False)
+    arrays, exact = backend.put_all(*values), expect_linear(*values).value
+    before = fuselt.linear(*arrays)
+    with fuselt.options(fp32_precision="tf32"):
+        during = fuselt.linear(*arrays)
+        assert_within(during, expect_linear(*values))
+    assert same_bits(fuselt.linear(*arrays), before)
+    assert relative_error(before, exact) < math.sqrt(512) * epsilon(float32)
+    assert 2.0**-14 < relative_error(during, exact) < 2.0**-9
+
+
+@each("precision", ["tf32", "bf16x3"])
+@each("dtype", [float16, bfloat16, float64])
+@on("auto", "gemm")
+def test_the_float32_precision_leaves_other_types_alone(backend, dtype, precision):
+    arrays = backend.put_all(*layer(128, 256, 128, dtype, exact=False))
+    plain = fuselt.linear(*arrays)
+    with fuselt.options(fp32_precision=precision):
+        assert same_bits(fuselt.linear(*arrays), plain)
+
+
+@on("cublaslt")
+def test_each_thread_computes_under_its_own_flags(backend):
+    arrays = backend.put_all(*layer(128, 2048, 128, float16, exact=False))
+
+    def compute(index):
+        with fuselt.options(backend="cublaslt", allow_fp16_accumulation=bool(index % 2)):
+            return [fuselt.linear(*arrays) for _ in range(10)]
+
+    alone = [compute(0)[0], compute(1)[0]]
+    assert not same_bits(*alone)
+    for index, results in enumerate(run_threads(4, compute)):
+        assert all(same_bits(y, alone[index % 2]) for y in results)
+
+
+@pytest.mark.usefixtures("restore_options")
+@on("cublaslt")
+def test_process_defaults_reach_a_call_that_was_already_planned(backend):
+    arrays = backend.put_all(*layer(128, 2048, 128, float16, exact=False))
+    before = fuselt.linear(*arrays)
+    with fuselt.options(allow_fp16_accumulation=True):
+        scoped = fuselt.linear(*arrays)
+    fuselt.set_options(allow_fp16_accumulation=True)
+    assert same_bits(fuselt.linear(*arrays), scoped)
+    assert not same_bits(scoped, before)
+
+
+@each("limit", [0, 4096, 2**20])
+@on("auto", "cublaslt", "gemm")
+def test_the_workspace_limit_holds(backend, limit):
+    with fuselt.options(workspace_bytes=limit):
+        for dtype in (float16, float32):
+            values = layer(32, 16384, 32, dtype)
+            arrays = backend.put_all(*values)
+            assert fuselt.explain(fuselt.linear, *arrays).workspace_bytes <= limit
+            assert_within(fuselt.linear(*arrays), expect_linear(*values))
+
+
+@each("carveout", [1, 16, 100, 10_000])
+@on(*DEVICES)
+def test_a_carveout_is_only_a_hint(backend, carveout):
+    with fuselt.options(sm_carveout=carveout):
+        for size in [(3, 512, 256), (300, 264, 256), (24, 11528, 24)]:
+            check_linear(backend, *layer(*size, float16), activation="relu")

@@ -1,0 +1,149 @@
+"""Shapes that `auto` gives to its own kernels: few rows, few columns, or few terms."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from support import (
+    ACTIVATIONS,
+    HALF,
+    REAL,
+    check_linear,
+    check_matmul,
+    each,
+    float16,
+    float32,
+    integers,
+    layer,
+    normal,
+    on,
+    result_shape,
+)
+
+# For each kind of shape, one with 16-byte rows and one without. N is even, for the gates.
+FEW_ROWS = [(1, 776, 264), (5, 333, 70)]
+FEW_COLUMNS = [(264, 776, 2), (70, 333, 6)]
+FEW_ODD_TERMS = [(8200, 27, 16), (8193, 127, 22)]
+FEWEST_TERMS = [(8200, 4, 16), (8193, 3, 22)]
+
+
+def check_epilogue(backend, size, dtype, activation):
+    residual = normal(result_shape(size[::2], activation), dtype, 4)
+    values = layer(*size, dtype)
+    check_linear(backend, *values, activation=activation, residual=residual, layouts={"out": "c"})
+
+
+@each("activation", [None, *ACTIVATIONS])
+@each("dtype", REAL)
+@on("auto")
+def test_few_rows_or_columns_with_every_epilogue(backend, dtype, activation):
+    for size in FEW_ROWS + FEW_COLUMNS:
+        check_epilogue(backend, size, dtype, activation)
+
+
+@each("activation", [None, *ACTIVATIONS])
+@each("dtype", [*HALF, float32])
+@on("auto")
+def test_few_terms_with_every_epilogue(backend, dtype, activation):
+    for size in FEWEST_TERMS if dtype == float32 else FEW_ODD_TERMS:
+        check_epilogue(backend, size, dtype, activation)
+
+
+@each("few", range(1, 18))
+@each("dtype", [float16, float32])
+@on("auto")
+def test_every_count_of_rows_or_columns(backend, dtype, few):
+    for k, many in [(64, 129), (72, 31), (257, 40), (1032, 257), (4099, 19)]:
+        check_linear(backend, *layer(few, k, many, dtype), layouts={"out": "c"})
+        check_linear(backend, *layer(many, k, few, dtype), layouts={"out": "c"})
+
+
+@each("few", [1, 3, 16])
+@each("dtype", REAL)
+@on("auto")
+def test_every_length_of_the_tail_of_k(backend, dtype, few):
+    for k in [*range(64, 73), 127, 128, 129, 255, 256, 264, 511, 520, 2047, 2056]:
+        check_linear(
+            backend, *layer(few, k, 33, dtype), layouts={"x": "padded", "weight": "padded"}
+        )
+
+
+@each("k", [1, 2, 3, 5, 7, 8, 9, 15, 17, 31, 33, 63, 65, 127])
+@on("auto")
+def test_every_kind_of_few_terms(backend, k):
+    for dtype, n in itertools.product([float16, float32] if k <= 9 else [float16], [17, 40]):
+        check_linear(backend, *layer(8192 + k, k, n, dtype), layouts={"out": "c"})
+
+
+@pytest.mark.slow
+@each("case", [(float16, 27, 264), (float16, 101, 135), (float32, 3, 264), (float32, 8, 135)])
+@on("auto")
+def test_few_terms_and_many_columns(backend, case):
+    dtype, k, n = case
+    check_linear(backend, *layer(8195, k, n, dtype), activation="relu", layouts={"out": "c"})
+
+
+@each("size", [(1, 4096, 4096), (8, 768, 3072), (16, 14336, 512), (4096, 768, 2), (1, 64, 70001)])
+@on("auto")
+def test_layers_of_real_size(backend, size):
+    check_linear(backend, *layer(*size, float16), activation="relu")
+
+
+@each("layout", ["transposed", "odd", "stepped", "reversed", "shifted_1", "shifted_2", "shifted_4"])
+@each(
+    "case",
+    [(float16, 4, 264, 40), (float32, 40, 264, 4), (float16, 8200, 9, 8), (float32, 8200, 4, 8)],
+)
+@on("auto")
+def test_any_alignment_or_stride_of_each_operand(backend, case, layout):
+    dtype, m, k, n = case
+    values, residual = layer(m, k, n, dtype), integers((m, n), dtype, 4)
+    for name in ("x", "weight", "bias", "residual", "out"):
+        check_linear(backend, *values, residual=residual, layouts={name: layout})
+
+
+KINDS = [
+    *((float16, size) for size in FEW_ROWS + FEW_COLUMNS + FEW_ODD_TERMS[:1]),
+    *((float32, size) for size in FEW_ROWS[1:] + FEWEST_TERMS[1:]),
+]
+
+
+@each("case", KINDS)
+@on("auto")
+def test_rounded_data_a_float32_result_and_a_prepared_weight(backend, case):
+    dtype, size = case
+    values = layer(*size, dtype, exact=False)
+    check_linear(backend, *values, out_dtype=float32)
+    check_linear(backend, *values, prepared=True)
+
+
+@each("case", KINDS)
+@on("auto")
+def test_alpha_beta_and_c(backend, case):
+    dtype, (m, k, n) = case
+    x, weight, bias = layer(m, k, n, dtype)
+    settings = {"alpha": -0.5, "bias": bias, "activation": "relu", "layouts": {"b": "transposed"}}
+    check_matmul(backend, x, weight.T, c=integers((m, 1), dtype, 4), beta=2, **settings)
+    check_matmul(backend, x, weight.T, c=np.full((m, n), np.nan, dtype), beta=0, **settings)
+
+
+@each("case", KINDS)
+@on("auto")
+def test_nan_in_one_row_or_column_reaches_no_other(backend, case):
+    dtype, size = case
+    x, weight, bias = layer(*size, dtype)
+    weight[1, 0] = np.nan  # what follows the end of the row before
+    if len(x) > 1:
+        x[1, 0], x[-1, -1] = np.nan, np.inf
+    check_linear(backend, x, weight, bias, activation="relu")
+
+
+@each("dtype", [float16, float32])
+@on("auto")
+def test_batches_of_few_rows_or_columns(backend, dtype):
+    a, b = integers((2, 3, 2, 136), dtype, 1), integers((3, 136, 50), dtype, 2)
+    check_matmul(backend, a, b, layouts={"b": "transposed", "out": "c"})
+    check_matmul(
+        backend, b.transpose(0, 2, 1), a.transpose(0, 1, 3, 2), layouts={"b": "transposed"}
+    )

@@ -1,0 +1,176 @@
+"""PyTorch: its tensors as operands, and its autograd as a second opinion."""
+
+import numpy as np
+import pytest
+
+import fuselt
+from support import (
+    ACTIVATIONS,
+    REAL,
+    assert_equal,
+    assert_within,
+    blank,
+    each,
+    expect_gradients,
+    expect_linear,
+    expect_matmul,
+    fetch,
+    float16,
+    float32,
+    float64,
+    gpu,
+    integers,
+    layer,
+    normal,
+    on,
+    relative_error,
+    result_shape,
+    same_bits,
+)
+from support.gpu import cupy
+
+# One worker pays for the import.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torch")]
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def to_tensor(torch):
+    """Return a function that copies a NumPy array to a CUDA tensor, with no kernel."""
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+
+    def upload(values):
+        raw = torch.from_numpy(np.ascontiguousarray(values).view(np.uint8))
+        return raw.view(getattr(torch, values.dtype.name)).cuda()
+
+    return upload
+
+
+def to_numpy(torch, tensor, dtype):
+    torch.cuda.synchronize()
+    return tensor.cpu().view(torch.uint8).numpy().view(dtype)
+
+
+@each("activation", [None, *ACTIVATIONS, ("leaky_relu", 0.2)])
+@on("host", "auto")
+def test_values_and_gradients_match_autograd(backend, torch, activation):
+    functional = torch.nn.functional
+    functions = {
+        None: lambda z: z,
+        "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
+        "swiglu": lambda z: functional.silu(z[..., :12]) * z[..., 12:],
+        "geglu": lambda z: functional.gelu(z[..., :12]) * z[..., 12:],
+        ("leaky_relu", 0.2): lambda z: functional.leaky_relu(z, 0.2),
+    }
+    function = functions.get(activation) or getattr(functional, activation)
+    dy = normal(result_shape((2, 10, 24), activation), float64, 5)
+    for exact in (False, True):  # exact data puts some sums right on the kinks
+        values = layer((2, 10), 16, 24, float64, exact=exact)
+        tensors = [torch.tensor(array, requires_grad=True) for array in values]
+        theirs = function(functional.linear(*tensors))
+        theirs.backward(torch.tensor(dy))
+
+        y, backward = fuselt.linear_vjp(*backend.put_all(*values), activation=activation)
+        gradients = backward(backend.put(dy))
+        ours = [y, gradients.x, gradients.weight, gradients.bias]
+        for array, tensor in zip(ours, [theirs.detach(), *(t.grad for t in tensors)], strict=True):
+            assert relative_error(array, tensor.numpy()) < 64 * 2.0**-52  # sums of 24 terms at most
+
+
+@each("dtype", REAL)
+@on("auto")
+def test_tensors_go_in_and_a_cupy_array_comes_out(backend, to_tensor, dtype):
+    values, residual = layer((2, 20), 40, 24, dtype), integers((20, 24), dtype, 4)
+    x, weight, bias = map(to_tensor, values)
+    y = fuselt.linear(x, weight, bias, activation="relu", residual=to_tensor(residual))
+    assert isinstance(y, cupy.ndarray)
+    assert_within(y, expect_linear(*values, activation="relu", residual=residual))
+    assert_within(fuselt.linear(x, backend.put(values[1]), bias), expect_linear(*values))
+
+
+@each("dtype", REAL)
+@on("auto")
+def test_a_tensor_as_out_is_written_in_place_and_returned(backend, torch, to_tensor, dtype):
+    values = layer(20, 40, 24, dtype)
+    whole = to_tensor(blank((24, 23), dtype))
+    out = whole[:, 2:22].T
+    assert fuselt.linear(*backend.put_all(*values), out=out) is out
+    written = to_numpy(torch, whole, dtype)
+    assert_within(written[:, 2:22].T, expect_linear(*values))
+    assert_equal(written[:, [0, 1, 22]], np.nan)
+
+
+@on("auto")
+def test_views_are_used_without_a_copy(backend, to_tensor):
+    a, b = integers((3, 64, 72), float16, 1), integers((48, 64), float16, 2)
+    views = to_tensor(a)[1:, ::2, 8:], to_tensor(b).T.expand(2, 64, 48)
+    out = backend.blank((2, 32, 48), float16)
+    with fuselt.options(workspace_bytes=0), gpu.allocations() as sizes:
+        fuselt.matmul(*views, out=out)
+    assert_within(out, expect_matmul(a[1:, ::2, 8:], b.T))
+    assert sum(sizes) == 0
+
+
+@on("auto")
+def test_an_overlap_between_a_tensor_and_a_cupy_view_of_it_is_seen(backend, to_tensor):
+    values = layer(264, 264, 264, float32)
+    x = to_tensor(values[0])
+    out = cupy.from_dlpack(x)
+    fuselt.linear(x, *backend.put_all(*values[1:]), out=out)
+    assert_within(out, expect_linear(*values))
+
+
+@on("auto")
+def test_every_entry_point_takes_tensors(backend, torch, to_tensor):
+    values, dy = layer(24, 40, 32, float32), integers((24, 32), float32, 5)
+    x, weight, bias = map(to_tensor, values)
+    assert_within(fuselt.Linear(weight, bias)(x), expect_linear(*values))
+    assert fuselt.explain(fuselt.linear, x, weight, bias).backend != "host"
+    ours = fuselt.quantize(backend.put(values[0]), "int8")
+    assert same_bits(fuselt.quantize(x, "int8").data, ours.data)
+
+    dweight = to_tensor(blank((32, 40), float32))
+    gradients = fuselt.linear_vjp(x, weight, bias)[1](to_tensor(dy), dweight=dweight)
+    expected = expect_gradients(*values, dy)
+    assert_within(gradients.x, expected["x"])
+    assert_within(to_numpy(torch, dweight, float32), expected["weight"])
+
+
+@each("consumer", ["default", "other"])
+@on("auto")
+def test_our_work_comes_after_the_producer_s(backend, torch, to_tensor, consumer):
+    values = layer(24, 40, 32, float16)
+    real, x = to_tensor(values[0]), to_tensor(blank((24, 40), float16))
+    weight, bias = backend.put_all(*values[1:])
+    stream = gpu.new_stream() if consumer == "other" else cupy.cuda.Stream.null
+    fuselt.linear(real, weight, bias)
+    gpu.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()), stream:
+        torch.cuda._sleep(10**8)  # cycles
+        x.copy_(real)
+        y = fuselt.linear(x, weight, bias)
+    gpu.synchronize()
+    assert_within(y, expect_linear(*values))
+
+
+@each("name", ["x", "weight", "bias", "out"])
+@on("auto")
+def test_a_tensor_that_requires_gradients_is_refused_with_the_remedy(backend, to_tensor, name):
+    shapes = {"x": (6, 8), "weight": (4, 8), "bias": (4,), "out": (6, 4)}
+    tensors = {key: to_tensor(np.ones(shape, float32)) for key, shape in shapes.items()}
+    tensors[name].requires_grad_()
+    with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b.*detach"):
+        fuselt.linear(**tensors)
+    assert_equal(tensors["out"].detach().cpu().numpy(), 1)
+    fuselt.linear(**tensors | {name: tensors[name].detach()})
+    assert_equal(fetch(cupy.from_dlpack(tensors["out"].detach())), 9)
+
+
+def test_a_tensor_on_the_cpu_is_refused(torch):
+    with pytest.raises(TypeError, match=r"\bx\b"):
+        fuselt.linear(torch.ones(6, 8), np.ones((4, 8), float32))
