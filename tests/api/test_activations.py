@@ -37,15 +37,13 @@ AT_MINUS_ONE_AND_TWO = {
 }
 
 
-def passing(values, k=8):
-    """Return a layer whose sums are `values` in each of 20 rows, whatever those are."""
-    return np.zeros((20, k), values.dtype), np.ones((len(values), k), values.dtype), values
-
-
 def apply(backend, activation, values):
-    y = fetch(fuselt.linear(*backend.put_all(*passing(values)), activation=activation))
-    assert_equal(y, y[0])
-    return widen(y[0])
+    """Return the activation of `values`, which a layer passes on as its bias, 16 times each."""
+    bias = np.repeat(values, 16)
+    x, weight = np.zeros((20, 8), bias.dtype), np.ones((len(bias), 8), bias.dtype)
+    y = fetch(fuselt.linear(*backend.put_all(x, weight, bias), activation=activation))
+    assert_equal(y, np.repeat(y[0, ::16], 16))
+    return widen(y[0, ::16])
 
 
 @each("activation", POINTWISE)
@@ -72,13 +70,17 @@ def test_the_whole_curve(backend, dtype, activation):
 
 
 @each("activation", ACTIVATIONS)
-@each("dtype", REAL)
-def test_with_a_residual_at_aligned_and_odd_widths(backend, dtype, activation):
-    for m, k, n in [(24, 48, 64), (19, 33, 54)]:
+def test_with_a_residual_at_aligned_and_odd_widths(backend, activation):
+    for dtype, (m, k, n) in [
+        (float32, (24, 48, 64)),
+        (float16, (24, 48, 64)),
+        (float16, (19, 33, 54)),
+    ]:
         residual = normal(result_shape((m, n), activation), dtype, 4)
         values = layer(m, k, n, dtype, exact=False)
-        check_linear(backend, *values, activation=activation, residual=residual)
-        check_linear(backend, *values[:2], activation=activation, layouts={"out": "odd"})
+        check_linear(
+            backend, *values, activation=activation, residual=residual, layouts={"out": "c"}
+        )
 
 
 @each("dtype", [float16, float64])

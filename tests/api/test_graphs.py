@@ -65,7 +65,7 @@ def test_the_strict_capture_modes(backend, mode):
     runs = [job.prepare(backend) for job in (JOBS["fused"], JOBS["split"], JOBS["gated"], new)]
     for run in runs[:-1]:
         run()
-    gc.collect(1)  # a finaliser that frees device memory would spoil the capture
+    gc.collect()  # a finaliser that frees device memory would spoil the capture
     for run in runs:
         run.out = backend.blank(run.out.shape, float16)
     graph, _ = gpu.capture(lambda: [run() for run in runs], mode=mode)
@@ -110,7 +110,7 @@ def test_a_graph_keeps_its_scratch(backend, job):
         return [backend.blank((size,), np.uint8) for size in sizes]
 
     (graph,) = run_threads(1, capture)
-    gc.collect(1)
+    gc.collect()
     with stream:
         marked = markers()  # these take what the capture gave back to the pool
     cupy.get_default_memory_pool().free_all_blocks()
@@ -181,7 +181,7 @@ def test_a_graph_keeps_the_scalars_and_bias_of_each_call(backend):
 
 @on("auto")
 def test_a_layer_first_called_during_capture_works_before_the_graph_has_run(backend):
-    values = layer(1024, 1001, 1023, float16)
+    values = layer(2048, 1001, 1023, float16)
     x, weight, bias = backend.put_all(*values)
     prepared, expected = fuselt.Linear(weight, bias), expect_linear(*values)
     graph, y = gpu.capture(lambda: prepared(x))

@@ -1,5 +1,6 @@
 """Memory comes from CuPy's allocator, and running out of it leaves fuselt usable."""
 
+import math
 import weakref
 
 import pytest
@@ -40,7 +41,8 @@ def test_no_room_for_the_result_raises_cupy_s_error(backend):
 @on("auto")
 def test_a_result_larger_than_the_device_raises_cupy_s_error(backend):
     run = JOBS["fused"].prepare(backend)
-    x, weight = (cupy.broadcast_to(array[0], (2**20, 256)) for array in (run.x, run.weight))
+    side = math.isqrt(cupy.cuda.runtime.memGetInfo()[1])  # two bytes each, so twice too much
+    x, weight = (cupy.broadcast_to(array[0], (side, 256)) for array in (run.x, run.weight))
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
         fuselt.linear(x, weight)
     run()
@@ -73,7 +75,7 @@ def test_with_no_room_for_a_workspace_or_padding_a_call_falls_back(backend, job)
 @on("auto")
 def test_no_room_for_padding_warns_once_or_raises_as_asked(backend):
     gpu.require_hopper("where padding pays")
-    run = Job((2048, 1003, 1016)).prepare(backend)
+    run = Job((2048, 1003, 1024)).prepare(backend)
     gpu.synchronize()
     with gpu.new_stream() as stream, gpu.allocations(2**20):
         refusals = (cupy.cuda.memory.OutOfMemoryError, fuselt.FuseltError)

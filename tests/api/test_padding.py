@@ -19,6 +19,7 @@ from support import (
     expect_linear,
     float16,
     float32,
+    gpu,
     integers,
     layer,
     normal,
@@ -29,7 +30,16 @@ from support import (
 
 pytestmark = pytest.mark.slow
 
-ODD = (1024, 1001, 1023)
+ODD = (2048, 1001, 1023)
+TAILED = (256, 1024, 16385)  # one column past a multiple of every tile, and a large weight
+
+
+@on("auto")
+def test_these_sizes_are_padded(backend):
+    gpu.require_hopper("where padding pays")
+    for m, k, n in (ODD, TAILED):
+        x, weight = backend.xp.empty((m, k), float16), backend.xp.empty((n, k), float16)
+        assert fuselt.explain(fuselt.linear, x, weight).scratch_bytes > 0
 
 
 @each("prepared", [False, True])
@@ -37,13 +47,12 @@ ODD = (1024, 1001, 1023)
     "size",
     [
         ODD,
-        (1024, 1001, 1024),
-        (1024, 1000, 1023),
-        (1027, 1002, 1026),
-        (1024, 1004, 1020),
-        (256, 768, 8193),  # one column past a multiple of every tile
-        (256, 768, 8199),
-        (48, 4099, 4099),
+        (2048, 1001, 1024),
+        (2048, 1000, 1023),
+        (2051, 2002, 1020),
+        TAILED,
+        (256, 1024, 16391),
+        (256, 2051, 4099),
     ],
 )
 @on("auto")
@@ -61,7 +70,7 @@ def test_odd_sizes_on_a_forced_backend(backend):
 @on("auto")
 def test_every_epilogue(backend, activation):
     index = [None, *ACTIVATIONS].index(activation)
-    dtype, size = HALF[index % 2], (1024, 1001, 1022)
+    dtype, size = HALF[index % 2], (2048, 1001, 1022)
     residual = normal(result_shape(size[::2], activation), dtype, 4)
     values = layer(*size, dtype)
     check_linear(
@@ -72,7 +81,7 @@ def test_every_epilogue(backend, activation):
 @each("activation", [None, "gelu_tanh", "swiglu"])
 @on("auto")
 def test_an_epilogue_after_a_tail_of_few_columns(backend, activation):
-    size = (256, 768, 8194)
+    size = (256, 1024, 16386)
     residual = normal(result_shape(size[::2], activation)[1:], float16, 4)
     check_linear(backend, *layer(*size, float16), activation=activation, residual=residual)
 
@@ -87,7 +96,7 @@ def test_rounded_data_and_a_float32_result(backend, dtype):
 @each("name", ["x", "weight", "out"])
 @on("auto")
 def test_one_awkward_operand(backend, name, layout):
-    size = ODD if layout == "transposed" else (1024, 1000, 1024)
+    size = ODD if layout == "transposed" else (2048, 1000, 1024)
     check_linear(backend, *layer(*size, float16), layouts={name: layout, "bias": layout})
 
 
@@ -110,11 +119,11 @@ def test_padding_is_zeroed_on_every_call(backend, prepared):
         else functools.partial(fuselt.linear, weight=weight, bias=bias)
     )
     call(x)
-    fuselt.linear(backend.blank((1024, 1007), float16), backend.blank((1023, 1007), float16))
+    fuselt.linear(backend.blank((2048, 1007), float16), backend.blank((1023, 1007), float16))
     assert_within(call(x), expect_linear(*values))
 
 
-@each("size", [ODD, (1024, 1024, 1023), (256, 768, 8193)])
+@each("size", [ODD, (2048, 1024, 1023), TAILED])
 @each("dtype", HALF)
 @on("auto")
 def test_the_bias_and_c_are_added_before_rounding(backend, dtype, size):
@@ -139,7 +148,7 @@ def test_nan_and_infinity_stay_where_they_belong(backend):
 
 @on("auto")
 def test_out_may_be_the_input(backend):
-    values = layer(1200, 1001, 1001, float16)
+    values = layer(2048, 1001, 1001, float16)
     x, weight, bias = backend.put_all(*values)
     fuselt.linear(x, weight, bias, residual=x, out=x)
     assert_within(x, expect_linear(*values, residual=values[0]))
@@ -148,14 +157,14 @@ def test_out_may_be_the_input(backend):
 @each("prepared", [False, True])
 @on("auto")
 def test_changing_row_counts(backend, prepared):
-    values = layer(1100, 1001, 1023, float16)
+    values = layer(2100, 1001, 1023, float16)
     x, weight, bias = backend.put_all(*values)
     exact = expect_linear(*values).value.astype(float16)
-    layer_ = fuselt.Linear(weight, bias)
-    for rows in (1030, 1100, 1, 1025, 17, 300, 1024):
+    fixed = fuselt.Linear(weight, bias)
+    for rows in (2060, 2100, 1, 2049, 17, 300):
         out = backend.blank((rows + 1, 1023), float16)
         if prepared:
-            layer_(x[:rows], out=out[:rows])
+            fixed(x[:rows], out=out[:rows])
         else:
             fuselt.linear(x[:rows], weight, bias, out=out[:rows])
         assert_equal(out[:rows], exact[:rows])
@@ -165,16 +174,16 @@ def test_changing_row_counts(backend, prepared):
 @each("shared", [False, True])
 @on("auto")
 def test_batches_with_c(backend, shared):
-    a = integers((3, 513, 1001), float16, 1)
-    b = integers((1 if shared else 3, 1001, 767), float16, 2, limit=1)
-    c, bias = integers((513, 767), float16, 3), integers((767,), float16, 4)
+    a = integers((3, 769, 1001), float16, 1)
+    b = integers((1 if shared else 3, 1001, 1023), float16, 2, limit=1)
+    c, bias = integers((769, 1023), float16, 3), integers((1023,), float16, 4)
     check_matmul(backend, a, b, c=c, alpha=0.5, beta=-2, bias=bias, activation="relu")
 
 
 @each("accumulate", [False, True])
 @on("auto")
 def test_gradients(backend, accumulate):
-    values, dy = layer(1027, 1001, 1023, float16), integers((1027, 1023), float16, 5)
+    values, dy = layer(2051, 1001, 1023, float16), integers((2051, 1023), float16, 5)
     old = {"dweight": integers((1023, 1001), float32, 6), "dbias": integers((1023,), float32, 7)}
     settings = {**old, "accumulate": True} if accumulate else {}
     check_vjp(backend, *values, dy, activation="relu", **settings)

@@ -39,7 +39,7 @@ def test_a_layer(backend, dtype, activation):
 
 @on("host", "auto")
 def test_a_layer_sends_only_its_logical_weight(backend):
-    x, weight, bias = backend.put_all(*layer(1024 if backend.on_gpu else 2, 1001, 1023, float16))
+    x, weight, bias = backend.put_all(*layer(2048 if backend.on_gpu else 2, 1001, 1023, float16))
     prepared = fuselt.Linear(weight, bias)
     prepared(x)
     assert len(pickle.dumps(prepared)) < weight.nbytes + bias.nbytes + 2048

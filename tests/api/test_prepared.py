@@ -103,7 +103,7 @@ def test_it_follows_the_options_of_each_call(backend):
 
 @on("auto")
 def test_a_form_prepared_on_a_busy_stream_is_safe_on_another(backend):
-    values = layer(1024, 1001, 1023, float16)
+    values = layer(2048, 1001, 1023, float16)
     x, weight, bias = backend.put_all(*values)
     prepared, first, second = fuselt.Linear(weight, bias), gpu.new_stream(), gpu.new_stream()
     # Load the kernels with other weights, which also leaves wrong values in the freed memory.
@@ -123,7 +123,7 @@ def test_a_form_prepared_on_a_busy_stream_is_safe_on_another(backend):
 
 @on("auto")
 def test_threads_may_make_its_first_calls_together(backend):
-    values = layer(1024, 1001, 1023, float16)
+    values = layer(2048, 1001, 1023, float16)
     x, weight, bias = backend.put_all(*values)
     prepared = fuselt.Linear(weight, bias)
     gpu.synchronize()

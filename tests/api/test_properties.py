@@ -11,12 +11,13 @@ import pytest
 
 import fuselt
 from support import gpu
-from support.cases import cases
+from support.cases import cases, independent_cases
 
 pytestmark = pytest.mark.slow
 
 SHARDS = 16
 MOST_FAILURES = 8
+WEIGHTED_BACKENDS = ["auto"] * 3 + ["cublaslt", "gemm"] * 2 + ["reference"]
 
 
 @hypothesis.settings(max_examples=400)
@@ -47,9 +48,7 @@ def test_random_calls_on_the_gpu(request, shard):
 
     @hypothesis.seed(shard)
     @hypothesis.settings(max_examples=wanted, phases=[hypothesis.Phase.generate])
-    @hypothesis.given(
-        cases(["auto", "auto", "auto", "cublaslt", "cublaslt", "gemm", "gemm", "reference"])
-    )
+    @hypothesis.given(independent_cases(WEIGHTED_BACKENDS, shard))
     def run(case):
         if len(failures) >= MOST_FAILURES or (failures and gpu.context_is_broken()):
             return

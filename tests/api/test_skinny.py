@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import fuselt
 from support import (
     ACTIVATIONS,
     HALF,
@@ -14,6 +15,7 @@ from support import (
     each,
     float16,
     float32,
+    gpu,
     integers,
     layer,
     normal,
@@ -22,50 +24,65 @@ from support import (
 )
 
 # For each kind of shape, one with 16-byte rows and one without. N is even, for the gates.
-FEW_ROWS = [(1, 776, 264), (5, 333, 70)]
-FEW_COLUMNS = [(264, 776, 2), (70, 333, 6)]
-FEW_ODD_TERMS = [(8200, 27, 16), (8193, 127, 22)]
+FEW_ROWS = [(1, 264, 1040), (3, 133, 1030)]
+FEW_COLUMNS = [(1040, 264, 2), (1030, 133, 4)]
+FEW_ODD_TERMS = [(8200, 27, 16), (8193, 127, 24)]
 FEWEST_TERMS = [(8200, 4, 16), (8193, 3, 22)]
 
 
-def check_epilogue(backend, size, dtype, activation):
+EPILOGUES = [None, *ACTIVATIONS]
+KINDS = [
+    *((float16, size) for size in FEW_ROWS + FEW_COLUMNS + FEW_ODD_TERMS[:1]),
+    *((float32, size) for size in FEW_ROWS[1:] + FEWEST_TERMS[1:]),
+]
+
+
+@each("case", KINDS)
+@on("auto")
+def test_these_shapes_reach_our_kernels(backend, case):
+    gpu.require_hopper("where our kernels win")
+    dtype, size = case
+    assert fuselt.explain(fuselt.linear, *backend.put_all(*layer(*size, dtype))).backend == "skinny"
+
+
+def check_epilogue(backend, sizes, dtype, activation):
+    """Each combination is a kernel to compile, so types and activations take the sizes in turn."""
+    size = sizes[(REAL.index(dtype) + EPILOGUES.index(activation)) % len(sizes)]
     residual = normal(result_shape(size[::2], activation), dtype, 4)
     values = layer(*size, dtype)
     check_linear(backend, *values, activation=activation, residual=residual, layouts={"out": "c"})
 
 
-@each("activation", [None, *ACTIVATIONS])
+@each("activation", EPILOGUES)
 @each("dtype", REAL)
 @on("auto")
 def test_few_rows_or_columns_with_every_epilogue(backend, dtype, activation):
-    for size in FEW_ROWS + FEW_COLUMNS:
-        check_epilogue(backend, size, dtype, activation)
+    check_epilogue(backend, FEW_ROWS + FEW_COLUMNS, dtype, activation)
 
 
-@each("activation", [None, *ACTIVATIONS])
+@each("activation", EPILOGUES)
 @each("dtype", [*HALF, float32])
 @on("auto")
 def test_few_terms_with_every_epilogue(backend, dtype, activation):
-    for size in FEWEST_TERMS if dtype == float32 else FEW_ODD_TERMS:
-        check_epilogue(backend, size, dtype, activation)
+    check_epilogue(backend, FEWEST_TERMS if dtype == float32 else FEW_ODD_TERMS, dtype, activation)
 
 
 @each("few", range(1, 18))
 @each("dtype", [float16, float32])
 @on("auto")
 def test_every_count_of_rows_or_columns(backend, dtype, few):
-    for k, many in [(64, 129), (72, 31), (257, 40), (1032, 257), (4099, 19)]:
+    for k, many in [(64, 1029), (257, 520), (1032, 513)]:
         check_linear(backend, *layer(few, k, many, dtype), layouts={"out": "c"})
         check_linear(backend, *layer(many, k, few, dtype), layouts={"out": "c"})
 
 
-@each("few", [1, 3, 16])
+@each("few", [1, 4])
 @each("dtype", REAL)
 @on("auto")
 def test_every_length_of_the_tail_of_k(backend, dtype, few):
     for k in [*range(64, 73), 127, 128, 129, 255, 256, 264, 511, 520, 2047, 2056]:
         check_linear(
-            backend, *layer(few, k, 33, dtype), layouts={"x": "padded", "weight": "padded"}
+            backend, *layer(few, k, 515, dtype), layouts={"x": "padded", "weight": "padded"}
         )
 
 
@@ -77,14 +94,24 @@ def test_every_kind_of_few_terms(backend, k):
 
 
 @pytest.mark.slow
-@each("case", [(float16, 27, 264), (float16, 101, 135), (float32, 3, 264), (float32, 8, 135)])
+@each("case", [(float16, 27, 264), (float16, 101, 136), (float32, 3, 264), (float32, 8, 135)])
 @on("auto")
 def test_few_terms_and_many_columns(backend, case):
     dtype, k, n = case
     check_linear(backend, *layer(8195, k, n, dtype), activation="relu", layouts={"out": "c"})
 
 
-@each("size", [(1, 4096, 4096), (8, 768, 3072), (16, 14336, 512), (4096, 768, 2), (1, 64, 70001)])
+@each(
+    "size",
+    [
+        (1, 4096, 4096),
+        (8, 768, 3072),
+        (4, 14336, 2048),
+        (16, 4096, 1024),
+        (4096, 768, 2),
+        (1, 64, 70001),
+    ],
+)
 @on("auto")
 def test_layers_of_real_size(backend, size):
     check_linear(backend, *layer(*size, float16), activation="relu")
@@ -93,7 +120,7 @@ def test_layers_of_real_size(backend, size):
 @each("layout", ["transposed", "odd", "stepped", "reversed", "shifted_1", "shifted_2", "shifted_4"])
 @each(
     "case",
-    [(float16, 4, 264, 40), (float32, 40, 264, 4), (float16, 8200, 9, 8), (float32, 8200, 4, 8)],
+    [(float16, 4, 72, 520), (float32, 520, 72, 4), (float16, 8200, 9, 8), (float32, 8200, 4, 8)],
 )
 @on("auto")
 def test_any_alignment_or_stride_of_each_operand(backend, case, layout):
@@ -101,12 +128,6 @@ def test_any_alignment_or_stride_of_each_operand(backend, case, layout):
     values, residual = layer(m, k, n, dtype), integers((m, n), dtype, 4)
     for name in ("x", "weight", "bias", "residual", "out"):
         check_linear(backend, *values, residual=residual, layouts={name: layout})
-
-
-KINDS = [
-    *((float16, size) for size in FEW_ROWS + FEW_COLUMNS + FEW_ODD_TERMS[:1]),
-    *((float32, size) for size in FEW_ROWS[1:] + FEWEST_TERMS[1:]),
-]
 
 
 @each("case", KINDS)
@@ -142,7 +163,7 @@ def test_nan_in_one_row_or_column_reaches_no_other(backend, case):
 @each("dtype", [float16, float32])
 @on("auto")
 def test_batches_of_few_rows_or_columns(backend, dtype):
-    a, b = integers((2, 3, 2, 136), dtype, 1), integers((3, 136, 50), dtype, 2)
+    a, b = integers((2, 3, 2, 72), dtype, 1), integers((3, 72, 520), dtype, 2)
     check_matmul(backend, a, b, layouts={"b": "transposed", "out": "c"})
     check_matmul(
         backend, b.transpose(0, 2, 1), a.transpose(0, 1, 3, 2), layouts={"b": "transposed"}

@@ -66,7 +66,10 @@ def sums_to_4097(m, k, n, dtype):
     return np.ones((m, k), dtype), weight.astype(dtype)
 
 
-@each("size", [(4, 32768, 8), (32, 32768, 32), (40, 64, 48), (33, 67, 35)])
+@each(
+    "size",
+    [(4, 32768, 8), (32, 32768, 32), (40, 64, 48), (33, 67, 35), (2, 64, 520), (8200, 33, 8)],
+)
 @each("dtype", HALF)
 def test_the_bias_is_added_before_rounding(backend, dtype, size):
     m, _, n = size
@@ -168,7 +171,7 @@ def test_out_may_be_the_input(backend):
     assert_equal(x, 999)
 
 
-@each("size", [(512, 512, 512), (3, 512, 40), (24, 16384, 24), (33, 35, 37)])
+@each("size", [(512, 512, 512), (3, 512, 520), (24, 16384, 24), (33, 35, 37)])
 @each("dtype", [float16, float32])
 def test_what_out_held_is_never_read(backend, dtype, size):
     m, k, n = size

@@ -4,7 +4,9 @@ A `Case` prints as the expression that makes it, so `Case(...).check()` repeats 
 """
 
 import dataclasses
+import itertools
 import math
+import random
 
 import numpy as np
 from hypothesis import strategies as st
@@ -18,7 +20,7 @@ from support.data import integers, normal, weight_scale
 from support.expected import result_shape
 
 REAL = ["float16", "bfloat16", "float32", "float64"]
-EDGES = [0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 40, 63, 64, 65, 72, 127, 128, 129, 136]
+EDGES = [1, 0, 2, 3, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 40, 63, 64, 65, 72, 127, 128, 129, 136]
 ACTIVATIONS = [None] * 6 + ["relu"] * 3 + [*POINTWISE, *GATED, ("leaky_relu", -0.25)]
 OPTIONS = [
     {"allow_fp16_accumulation": True},
@@ -81,12 +83,9 @@ class Case:
 class _Drawer:
     """Draws the parts of one case. The simplest choice always comes first, for shrinking."""
 
-    def __init__(self, draw):
-        self.draw = draw
+    def __init__(self, between):
+        self.between = between
         self.tidy = not self.chance(6)  # otherwise few cases would reach the aligned kernels
-
-    def between(self, low, high):
-        return self.draw(st.integers(low, high))
 
     def pick(self, choices):
         return choices[self.between(0, len(choices) - 1)]
@@ -107,17 +106,15 @@ class _Drawer:
         if kind < 92:  # a long sum, often just past a multiple of 64
             return m % 41, 64 * self.between(8, 100) + self.pick([8, 16, 0, 1, 37]), n % 41, False
         if kind < 95:
-            return m % 17, k + 64, 100 + 7 * n, False
+            return m % 10, k + 64, 1024 + 3 * n, False
         if kind < 98:
-            return 100 + 7 * m, k + 64, n % 17, False
-        if kind < 99 or self.chance(7):
-            return 8192 + m, k % 33, n % 25, False
-        return 1024 + m, 900 + k, 900 + n, False  # large enough to be padded
+            return 512 + 3 * m, k + 64, n % 10, False
+        if kind < 99 or self.chance(8):
+            return 8192 + m, k % 33, 8 * (n % 4) + self.chance(3), False
+        return 2048 + m, 900 + k, 900 + n, False  # large enough to be padded
 
     def batch(self):
-        return tuple(
-            self.pick([2, 1, 3, 1, 2, 3, 2, 0]) for _ in range(self.pick([0, 0, 1, 1, 2, 3]))
-        )
+        return tuple(self.pick([2, 1, 3] * 5 + [0]) for _ in range(self.pick([0, 0, 1, 1, 2, 3])))
 
     def broadcastable(self, shape):
         if not self.chance(4):
@@ -130,7 +127,7 @@ class _Drawer:
         if self.tidy or not self.chance(6):
             order = axes[:-2] + axes[-2:][::-1] if self.chance(3) else axes
             return Layout(order, ones, gap=self.pick([0, 0, 0, 8]))
-        order = tuple(self.draw(st.permutations(axes))) if self.chance(4) else axes
+        order = self.pick(list(itertools.permutations(axes))) if self.chance(4) else axes
         steps = tuple(self.pick([1, 1, -1, 2, -2]) for _ in axes) if self.chance(4) else ones
         return Layout(order, steps, self.pick([0, 0, 1, 2, 4, 8]), self.pick([0, 0, 1, 2, 3, 4, 8]))
 
@@ -210,10 +207,9 @@ def _layer_operands(drawer, call, sizes, batch, dtypes, settings):
     return operands, None
 
 
-@st.composite
-def cases(draw, backends):
-    """Draw a valid call on one of `backends`."""
-    drawer = _Drawer(draw)
+def _case(between, backends):
+    """Make a valid call on one of `backends`, from the integers that `between(low, high)` gives."""
+    drawer = _Drawer(between)
     call = drawer.pick(["linear"] * 4 + ["matmul"] * 4 + ["Linear", "linear_vjp"])
     backend = drawer.pick(backends)
     dtypes, settings = drawer.types(call)
@@ -231,3 +227,15 @@ def cases(draw, backends):
     return Case(
         call, backend, operands, settings, out, options, drawer.chance(6), drawer.between(0, 99)
     )
+
+
+@st.composite
+def cases(draw, backends):
+    """Draw cases that Hypothesis can vary and shrink part by part."""
+    return _case(lambda low, high: draw(st.integers(low, high)), backends)
+
+
+def independent_cases(backends, salt):
+    """Draw each case from one seed. Varying parts makes a third of a long run repeat itself."""
+    seeds = st.integers(0, 2**64 - 1)
+    return seeds.map(lambda seed: _case(random.Random(f"{salt} {seed}").randint, backends))

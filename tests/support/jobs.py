@@ -53,11 +53,11 @@ JOBS = {
     "fused": Job((64, 256, 128), "relu"),
     "with a pass": Job((64, 256, 128), "gelu"),
     "gated": Job((40, 72, 48), "swiglu"),
-    "few rows": Job((2, 256, 64), "gelu"),
+    "few rows": Job((2, 256, 1024), "gelu"),
     "split": Job((24, 16384, 24)),
     "long and small": Job((4, 32768, 8)),
     "copied": Job((40, 72, 48), weight_layout="stepped"),
     "cast": Job((40, 72, 48), weight_dtype=float32),
     "empty sum": Job((40, 0, 48), "relu"),
-    "padded": Job((1024, 1001, 1023)),
+    "padded": Job((2048, 1001, 1023)),
 }
