@@ -1,5 +1,11 @@
 """Fused linear layers for CuPy, on cuBLASLt."""
 
+from fuselt import lt
+from fuselt._api.explanation import Explanation, explain
+from fuselt._api.functions import linear, matmul
+from fuselt._api.layer import Linear
+from fuselt._api.quantized import Quantized, quantize
+from fuselt._api.training import Gradients, linear_vjp
 from fuselt._errors import (
     CublasError,
     FallbackWarning,
@@ -7,11 +13,33 @@ from fuselt._errors import (
     LibraryNotFoundError,
     UnsupportedError,
 )
+from fuselt._options import Options, get_options, options, set_options
+
+__version__ = "0.1.0"
 
 __all__ = [
     "CublasError",
+    "Explanation",
     "FallbackWarning",
     "FuseltError",
+    "Gradients",
     "LibraryNotFoundError",
+    "Linear",
+    "Options",
+    "Quantized",
     "UnsupportedError",
+    "explain",
+    "get_options",
+    "linear",
+    "linear_vjp",
+    "lt",
+    "matmul",
+    "options",
+    "quantize",
+    "set_options",
 ]
+
+# Pickles and tracebacks name a class by its module, and only this one is public.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

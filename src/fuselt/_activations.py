@@ -1,0 +1,158 @@
+"""Every activation, defined once.
+
+A definition is a formula over an abstract `Math`. The host backend evaluates it on NumPy
+arrays, and the kernel compiler traces it into CUDA source.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Protocol, TypeAlias
+
+from fuselt._errors import suggest
+
+Value: TypeAlias = Any
+ActivationArgument: TypeAlias = str | tuple[str, float] | None
+
+DEFAULT_SLOPE = 0.01
+_SATURATED = 1e4  # every gate below is exactly 0 or 1 from here on, in float64 too
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
+
+
+class Math(Protocol):
+    """What a formula may use besides `+`, `-`, `*` and comparisons."""
+
+    slope: Value
+
+    def where(self, condition: Value, yes: Value, no: Value, /) -> Value: ...
+    def divide(self, top: Value, bottom: Value, /) -> Value: ...
+    def exp(self, z: Value, /) -> Value: ...
+    def tanh(self, z: Value, /) -> Value: ...
+    def normal_cdf(self, z: Value, /) -> Value: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    """A function of `z`, with the gradient that it passes back for an incoming `dy`."""
+
+    name: str
+    value: Callable[[Math, Value], Value]
+    gradient: Callable[[Math, Value, Value], Value]
+    gated: bool = False  # the first half of the columns, activated, multiplies the second
+    sign_suffices: bool = False  # the gradient depends only on whether z <= 0
+
+
+def _sigmoid(m: Math, z: Value) -> Value:
+    return m.divide(1, 1 + m.exp(-z))
+
+
+def _self_gated(
+    name: str,
+    gate: Callable[[Math, Value], Value],
+    gate_slope: Callable[[Math, Value, Value], Value],
+    *,
+    gated: bool = False,
+) -> Activation:
+    """Define `z * gate(z)` for a gate that rises from 0 to 1, never forming infinity times 0."""
+
+    def value(m: Math, z: Value) -> Value:
+        return m.where(z < -_SATURATED, 0, z * gate(m, z))
+
+    def gradient(m: Math, z: Value, dy: Value) -> Value:
+        z = m.where(z < -_SATURATED, -_SATURATED, m.where(z > _SATURATED, _SATURATED, z))
+        opening = gate(m, z)
+        return dy * (opening + z * gate_slope(m, z, opening))
+
+    return Activation(name, value, gradient, gated)
+
+
+def _normal_cdf(m: Math, z: Value) -> Value:
+    return m.normal_cdf(z)
+
+
+def _normal_density(m: Math, z: Value, _: Value) -> Value:
+    return m.exp(-0.5 * z * z) * (1 / math.sqrt(2 * math.pi))
+
+
+def _sigmoid_slope(_: Math, __: Value, opening: Value) -> Value:
+    return opening * (1 - opening)
+
+
+def _tanh_gate(m: Math, z: Value) -> Value:
+    return _sigmoid(m, z * (_GELU_SCALE + _GELU_SCALE * _GELU_CUBIC * z * z))
+
+
+def _tanh_gate_slope(_: Math, z: Value, opening: Value) -> Value:
+    return opening * (1 - opening) * (_GELU_SCALE + 3 * _GELU_SCALE * _GELU_CUBIC * z * z)
+
+
+def _mish_gate(m: Math, z: Value) -> Value:
+    """Return tanh(softplus(z)), which is 1 to float64's precision from z = 20 on."""
+    power = m.exp(m.where(z > 20, 20, z))
+    grown = power * (power + 2)
+    return m.where(z > 20, 1, m.divide(grown, grown + 2))
+
+
+def _mish_gate_slope(m: Math, z: Value, opening: Value) -> Value:
+    return (1 - opening * opening) * _sigmoid(m, z)
+
+
+IDENTITY = Activation("identity", lambda _, z: z, lambda _, __, dy: dy)
+RELU = Activation(
+    "relu",
+    lambda m, z: m.where(z < 0, 0, z),
+    lambda m, z, dy: m.where(z <= 0, 0, dy),
+    sign_suffices=True,
+)
+LEAKY_RELU = Activation(
+    "leaky_relu",
+    lambda m, z: m.where(z < 0, m.slope * z, z),
+    lambda m, z, dy: m.where(z <= 0, m.slope * dy, dy),
+    sign_suffices=True,
+)
+GELU_TANH = _self_gated("gelu_tanh", _tanh_gate, _tanh_gate_slope)
+
+ACTIVATIONS = {
+    activation.name: activation
+    for activation in (
+        RELU,
+        LEAKY_RELU,
+        _self_gated("gelu", _normal_cdf, _normal_density),
+        GELU_TANH,
+        _self_gated("silu", _sigmoid, _sigmoid_slope),
+        _self_gated("mish", _mish_gate, _mish_gate_slope),
+        Activation("sigmoid", _sigmoid, lambda m, z, dy: dy * _sigmoid(m, z) * _sigmoid(m, -z)),
+        Activation(
+            "tanh", lambda m, z: m.tanh(z), lambda m, z, dy: dy * (1 - m.tanh(z) * m.tanh(z))
+        ),
+        _self_gated("swiglu", _sigmoid, _sigmoid_slope, gated=True),
+        _self_gated("geglu", _normal_cdf, _normal_density, gated=True),
+    )
+}
+
+
+def parse_activation(argument: object) -> tuple[Activation, float]:
+    """Return the activation that a caller named, and its slope."""
+    if argument is None:
+        return IDENTITY, DEFAULT_SLOPE
+    match argument:
+        case str():
+            if argument not in ACTIVATIONS:
+                raise ValueError(
+                    f"activation={argument!r} is unknown: {suggest(argument, ACTIVATIONS)}"
+                )
+            return ACTIVATIONS[argument], DEFAULT_SLOPE
+        case (str() as name, Real() as slope):
+            if parse_activation(name)[0] is not LEAKY_RELU:
+                raise ValueError(
+                    f"activation={argument!r}: only 'leaky_relu' takes a slope; pass {name!r} alone"
+                )
+            if not math.isfinite(slope):
+                raise ValueError(f"activation={argument!r}: pass a finite slope")
+            return LEAKY_RELU, float(slope)
+    raise TypeError(
+        f"activation={argument!r} is not a name; "
+        "pass None, a name such as 'relu', or ('leaky_relu', slope)"
+    )

@@ -1,0 +1,53 @@
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from fuselt._activations import ActivationArgument
+from fuselt._dtypes import Array
+
+def call_linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    activation: ActivationArgument,
+    residual: Array | None,
+    out: Array | None,
+    out_dtype: DTypeLike | None,
+    is_prepared: bool,
+    weight_parts: Array | None,
+    explains: bool,
+) -> Any: ...
+def call_matmul(
+    a: Array,
+    b: Array,
+    c: Array | None,
+    alpha: complex,
+    beta: complex,
+    bias: Array | None,
+    activation: ActivationArgument,
+    out: Array | None,
+    out_dtype: DTypeLike | None,
+    explains: bool,
+) -> Any: ...
+def linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    activation: ActivationArgument = None,
+    residual: Array | None = None,
+    out: Array | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> Array: ...
+def matmul(
+    a: Array,
+    b: Array,
+    *,
+    c: Array | None = None,
+    alpha: complex = 1.0,
+    beta: complex = 1.0,
+    bias: Array | None = None,
+    activation: ActivationArgument = None,
+    out: Array | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> Array: ...

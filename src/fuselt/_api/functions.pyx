@@ -1,0 +1,176 @@
+# cython: binding=True, boundscheck=False, wraparound=False
+"""`linear` and `matmul`: from a caller's arguments to the dispatcher, with no Python frame."""
+
+from numbers import Complex
+
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
+from libc.math cimport fabs
+
+from fuselt._dispatch.dispatcher cimport Dispatcher, settings_now
+from fuselt._runtime.launches cimport Scalars
+
+from fuselt import _activations
+from fuselt._activations import ACTIVATIONS, IDENTITY, parse_activation
+from fuselt._api import quantized
+from fuselt._dispatch.dispatcher import dispatcher_for
+from fuselt._dtypes import BFLOAT16
+from fuselt._operations.checks import parse_dtype
+from fuselt._operations.linear import Linear, QuantizedLinear
+from fuselt._operations.matmul import Matmul
+
+cdef enum:
+    OUT = 4  # the place of `out` among the operands of both operations
+
+cdef double DEFAULT_SLOPE = _activations.DEFAULT_SLOPE
+cdef object Quantized = quantized.Quantized
+cdef dict activations = {None: IDENTITY, **ACTIVATIONS}
+cdef dict dtypes = {}
+
+
+cdef dict plain_layers = {
+    name: dispatcher_for(Linear, activation, None, False) for name, activation in activations.items()
+}
+
+
+cdef inline bint is_quantized(operand) noexcept:
+    return PyObject_TypeCheck(operand, <PyTypeObject*>Quantized)
+
+
+cdef object activation_of(argument, Scalars* scalars):
+    scalars.slope = DEFAULT_SLOPE
+    activation = activations.get(argument) if argument is None or type(argument) is str else None
+    if activation is None:
+        activation, scalars.slope = parse_activation(argument)
+    return activation
+
+
+cdef object dtype_of(argument):
+    if argument is None:
+        return None
+    if not isinstance(argument, (str, type)):
+        return parse_dtype("out_dtype", argument)
+    if argument not in dtypes:
+        dtypes[argument] = parse_dtype("out_dtype", argument)
+    return dtypes[argument]
+
+
+cdef inline object run(Dispatcher dispatcher, tuple operands, Scalars* scalars, bint explains):
+    results = dispatcher.call(operands, scalars, settings_now(), explains)
+    return results if explains else (<list>results)[<int>OUT]
+
+
+cpdef object call_linear(
+    x, weight, bias, activation, residual, out, out_dtype,
+    bint is_prepared, weight_parts, bint explains,
+):
+    """Run a layer or, if it `explains`, return its plan."""
+    cdef Scalars scalars = Scalars(1, 0, 1, 0, DEFAULT_SLOPE)
+    cdef bint x_is_quantized = is_quantized(x)
+    cdef bint weight_is_quantized = is_quantized(weight)
+    if not (x_is_quantized or weight_is_quantized or is_prepared) and out_dtype is None:
+        if activation is None or type(activation) is str:
+            dispatcher = plain_layers.get(activation)
+            if dispatcher is not None:
+                return run(dispatcher, (x, weight, bias, residual, out), &scalars, explains)
+
+    fields = (activation_of(activation, &scalars), dtype_of(out_dtype), is_prepared)
+    x_scale = x_format = x_dtype = weight_scale = weight_format = None
+    if x_is_quantized:
+        x, x_scale, x_format, x_dtype = x._data, x._scale_column, x._format, x._dtype
+    if weight_is_quantized:
+        weight, weight_scale, weight_format = weight._data, weight._scale, weight._format
+    if x_is_quantized or weight_is_quantized:
+        dispatcher = dispatcher_for(QuantizedLinear, *fields, x_format, x_dtype, weight_format)
+    else:
+        dispatcher = dispatcher_for(Linear, *fields)
+    operands = (x, weight, bias, residual, out, x_scale, weight_scale, weight_parts)
+    return run(dispatcher, operands, &scalars, explains)
+
+
+cdef int read_number(str name, number, double* real, double* imag) except -1:
+    if type(number) is float or type(number) is int:
+        real[0], imag[0] = number, 0
+    elif isinstance(number, Complex) or isinstance(number, BFLOAT16.type):
+        value = complex(number)
+        real[0], imag[0] = value.real, value.imag
+    else:
+        raise TypeError(
+            f"{name} is a {type(number).__name__}; pass a Python or NumPy number, as float({name})"
+        )
+    return 0
+
+
+cpdef object call_matmul(a, b, c, alpha, beta, bias, activation, out, out_dtype, bint explains):
+    """Run a product or, if it `explains`, return its plan."""
+    cdef Scalars scalars
+    if is_quantized(a) or is_quantized(b):
+        raise TypeError("matmul takes no Quantized operand; use fuselt.linear, or dequantize() it")
+    read_number("alpha", alpha, &scalars.alpha_real, &scalars.alpha_imag)
+    read_number("beta", beta, &scalars.beta_real, &scalars.beta_imag)
+    dispatcher = dispatcher_for(
+        Matmul,
+        activation_of(activation, &scalars),
+        dtype_of(out_dtype),
+        scalars.alpha_real == 1 and scalars.alpha_imag == 0,
+        <float>(fabs(scalars.alpha_real) + fabs(scalars.alpha_imag)) == 0,
+        scalars.beta_real == 0 and scalars.beta_imag == 0,
+        scalars.alpha_imag != 0 or scalars.beta_imag != 0,
+    )
+    return run(dispatcher, (a, b, bias, c, out), &scalars, explains)
+
+
+def linear(x, weight, bias=None, *, activation=None, residual=None, out=None, out_dtype=None):
+    """Compute ``activation(x @ weight.T + bias) + residual``, in one launch where possible.
+
+    Parameters
+    ----------
+    x : array or Quantized, shape (..., K)
+        A CuPy array, or any CUDA array with DLPack or ``__cuda_array_interface__``, of any
+        strides. If every operand is a NumPy array, NumPy computes the result.
+    weight : array or Quantized, shape (N, K)
+        For weights stored as (K, N), pass ``weight.T``: nothing is copied.
+    bias : array, shape (N,) or (1, N), optional
+    activation : str or tuple, optional
+        "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "mish", "leaky_relu" or
+        ``("leaky_relu", slope)``; or "swiglu" or "geglu", which halve the result's width.
+    residual : array, optional
+        Added after the activation. It broadcasts to the result.
+    out : array, optional
+        Where to put the result. It may overlap any input, and what it holds is never read.
+    out_dtype : dtype, optional
+        By default that of `out`, else the promotion of `x` and `weight`.
+
+    Returns
+    -------
+    array
+        `out`, or a new C-contiguous array of shape (..., N).
+    """
+    return call_linear(x, weight, bias, activation, residual, out, out_dtype, False, None, False)
+
+
+def matmul(
+    a, b, *, c=None, alpha=1.0, beta=1.0, bias=None, activation=None, out=None, out_dtype=None
+):
+    """Compute ``activation(alpha * (a @ b) + beta * c + bias)``.
+
+    Parameters
+    ----------
+    a, b : array
+        With the shape rules of `numpy.matmul`. int8 by int8, with nothing else, gives int32.
+    c : array, optional
+        It broadcasts to the product, and is not read if `beta` is 0.
+    alpha, beta : number
+    bias : array, optional
+        One value for each place on the product's last axis.
+    activation, out, out_dtype
+        As for `linear`.
+
+    Returns
+    -------
+    array
+        `out`, or a new C-contiguous array.
+    """
+    return call_matmul(a, b, c, alpha, beta, bias, activation, out, out_dtype, False)
+
+
+linear.__module__ = matmul.__module__ = "fuselt"

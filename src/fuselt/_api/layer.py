@@ -1,0 +1,178 @@
+"""`Linear`, a layer for inference."""
+
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fuselt._activations import ActivationArgument, parse_activation
+from fuselt._api.functions import call_linear
+from fuselt._api.quantized import Quantized
+from fuselt._dispatch.dispatcher import dispatcher_for
+from fuselt._dispatch.foreign import adopt
+from fuselt._dispatch.routing import are_on_host
+from fuselt._dtypes import FLOAT32, Array, DType
+from fuselt._operations import checks
+from fuselt._operations.preparation import Pad, Split
+from fuselt._options import current_settings
+from fuselt._runtime.graphs import keep_if_capturing
+from fuselt._runtime.ordering import Readiness, capturing_now
+
+_preparing = threading.Lock()
+
+
+def _own_copy(array: Array) -> Array:
+    """Return a copy that is the corner of a padded array, so that no call need pad it."""
+    padded = dispatcher_for(Pad)(array)[1]
+    return padded[(*map(slice, array.shape), ...)]
+
+
+class Linear:
+    """A layer that keeps its own copies of the parameters, in the form that runs fastest.
+
+    Parameters
+    ----------
+    weight : array or Quantized, shape (out_features, in_features)
+    bias : array, shape (out_features,) or (1, out_features), optional
+    activation : str or tuple, optional
+        As for `linear`.
+    """
+
+    def __init__(
+        self, weight: Array, bias: Array | None = None, *, activation: ActivationArgument = None
+    ) -> None:
+        function, _ = parse_activation(activation)
+        is_quantized = isinstance(weight, Quantized)
+        arrays = {"weight": weight.data if is_quantized else adopt("weight", weight)}
+        if bias is not None:
+            arrays["bias"] = adopt("bias", bias)
+        on_host = are_on_host(arrays)
+        checks.require_numbers(arrays)
+        checks.require_layer(arrays["weight"], arrays.get("bias"))
+        self._out_features = checks.result_width(arrays["weight"].shape[0], function, "weight")
+        if not is_quantized:
+            checks.require_floating("weight", arrays["weight"].dtype)
+
+        self._activation = tuple(activation) if isinstance(activation, list) else activation
+        self._weight = _own_copy(arrays["weight"])
+        if is_quantized:
+            self._weight = Quantized(
+                self._weight, _own_copy(weight.scale), weight.format, weight.dtype
+            )
+        self._bias = (
+            None if bias is None else _own_copy(arrays["bias"][(0,) * (arrays["bias"].ndim - 1)])
+        )
+        self._can_split = not (on_host or is_quantized) and self._weight.dtype == FLOAT32
+        self._parts: Array | None = None
+        self._pending: tuple[Readiness, ...] = ()
+        if on_host:
+            return
+        if capturing_now():
+            keep_if_capturing(self._weight, self._bias)
+        else:
+            self._pending = (Readiness(),)
+
+    @property
+    def in_features(self) -> int:
+        """The size of the last axis of `x`."""
+        return int(self._weight.shape[1])
+
+    @property
+    def out_features(self) -> int:
+        """The size of the result's last axis: half the weight's rows under a gated activation."""
+        return self._out_features
+
+    @property
+    def dtype(self) -> DType:
+        """The weight's type, before any quantising."""
+        return np.dtype(self._weight.dtype)
+
+    @property
+    def activation(self) -> ActivationArgument:
+        """The activation, as it was given."""
+        return self._activation
+
+    def __call__(
+        self,
+        x: Array,
+        *,
+        residual: Array | None = None,
+        out: Array | None = None,
+        out_dtype: DTypeLike | None = None,
+    ) -> Array:
+        """Compute ``activation(x @ weight.T + bias) + residual``; see `linear`."""
+        if self._pending:
+            self._await_preparation()
+        parts = self._split_weight() if self._can_split else None
+        return call_linear(
+            x,
+            self._weight,
+            self._bias,
+            self._activation,
+            residual,
+            out,
+            out_dtype,
+            True,
+            parts,
+            False,
+        )
+
+    def _plan(
+        self,
+        x: Array,
+        *,
+        residual: Array | None = None,
+        out: Array | None = None,
+        out_dtype: DTypeLike | None = None,
+    ) -> Any:
+        parts = self._parts if _wants_parts() else None
+        return call_linear(
+            x,
+            self._weight,
+            self._bias,
+            self._activation,
+            residual,
+            out,
+            out_dtype,
+            True,
+            parts,
+            True,
+        )
+
+    def _await_preparation(self) -> None:
+        with _preparing:
+            self._pending = tuple(mark for mark in self._pending if not mark.order())
+
+    def _split_weight(self) -> Array | None:
+        """Return the weight's bfloat16 parts if the options can use them, making them once."""
+        if not _wants_parts():
+            return None
+        if self._parts is None and not capturing_now():  # a captured split would not run now
+            with _preparing:
+                if self._parts is None:
+                    parts = dispatcher_for(Split)(self._weight)[1]
+                    self._pending += (Readiness(),)
+                    self._parts = parts[: self._weight.shape[0]]
+        parts = self._parts
+        if self._pending:  # another thread may have made them since the first look
+            self._await_preparation()
+        return parts
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._await_preparation()
+        return {"weight": self._weight, "bias": self._bias, "activation": self._activation}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Linear.__init__(self, state["weight"], state["bias"], activation=state["activation"])
+
+    def __repr__(self) -> str:
+        stored = f" as {self._weight.format}" if isinstance(self._weight, Quantized) else ""
+        return (
+            f"<Linear {self.in_features} -> {self.out_features}, {self.dtype}{stored}, "
+            f"bias={self._bias is not None}, activation={self._activation!r}>"
+        )
+
+
+def _wants_parts() -> bool:
+    return current_settings().options.fp32_precision == "bf16x3"

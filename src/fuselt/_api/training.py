@@ -1,0 +1,124 @@
+"""`linear_vjp` and the backward function that it returns."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple
+
+import numpy as np
+
+from fuselt._activations import Activation, ActivationArgument, parse_activation
+from fuselt._api.quantized import Quantized
+from fuselt._dispatch.dispatcher import dispatcher_for
+from fuselt._dispatch.foreign import adopt
+from fuselt._dtypes import Array
+from fuselt._errors import suggest
+from fuselt._operations.training import Backward, BiasForm, Forward
+from fuselt._options import Settings, current_settings
+from fuselt._runtime.graphs import keep_if_capturing
+
+_ALL = ("x", "weight", "bias")
+_VANISHING = 2.0**-150  # and below it, a scale is 0 in float32
+
+
+class Gradients(NamedTuple):
+    """The gradients of a layer's operands; None where one was not needed or there is no bias."""
+
+    x: Array | None
+    weight: Array | None
+    bias: Array | None
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class _BackwardFunction:
+    """What a forward pass leaves for its backward passes."""
+
+    activation: Activation
+    slope: float
+    settings: Settings
+    saved: Array | None
+    x: Array
+    weight: Array
+    bias: BiasForm | None
+
+    def __call__(
+        self,
+        dy: Array,
+        *,
+        needs: Collection[str] = _ALL,
+        dweight: Array | None = None,
+        dbias: Array | None = None,
+        accumulate: bool = False,
+        param_scale: float = 1.0,
+    ) -> Gradients:
+        """Return the gradients for `dy`, the gradient of the result. See `linear_vjp`."""
+        if needs is not _ALL:
+            needs = _checked_needs(needs)
+        if type(param_scale) is not float and not isinstance(param_scale, Real):
+            raise TypeError(f"param_scale={param_scale!r} is not a number; pass a float")
+        if dbias is not None and self.bias is None:
+            raise ValueError("dbias was given but the layer has no bias; leave it out")
+        if accumulate and dweight is None and dbias is None:
+            raise ValueError("accumulate=True has nothing to add to; pass dweight or dbias")
+        dweight = dweight if "weight" in needs else None
+        dbias = dbias if "bias" in needs else None
+        dispatcher = dispatcher_for(
+            Backward,
+            self.activation,
+            "x" in needs,
+            "weight" in needs,
+            self.bias if "bias" in needs else None,
+            bool(param_scale != 1),
+            bool(abs(param_scale) <= _VANISHING),
+            bool(accumulate) and dweight is not None,
+            bool(accumulate) and dbias is not None,
+        )
+        operands = (dy, self.saved, self.x, self.weight, None, dweight, dbias)
+        results = dispatcher(*operands, alpha=param_scale, slope=self.slope, settings=self.settings)
+        return Gradients(*results[4:])
+
+    def __repr__(self) -> str:
+        return f"<backward of a {self.activation.name} layer with weight {self.weight.shape}>"
+
+
+def _checked_needs(needs: Collection[str]) -> tuple[str, ...]:
+    try:
+        names = (needs,) if isinstance(needs, str) else tuple(needs)
+    except TypeError:
+        raise TypeError(f"needs={needs!r} is not a collection; pass some of {_ALL}") from None
+    for name in names:
+        if name not in _ALL:
+            raise ValueError(f"needs has the unknown name {name!r}: {suggest(name, _ALL)}")
+    return names
+
+
+def linear_vjp(
+    x: Array, weight: Array, bias: Array | None = None, *, activation: ActivationArgument = None
+) -> tuple[Array, _BackwardFunction]:
+    """Compute a layer as `linear` does, and return the result with its backward function.
+
+    `x` and `weight` are held by reference and must not change while `backward` is in use. The
+    result may be overwritten. `backward` uses this call's options, and may be called many times.
+
+    Returns
+    -------
+    y : array
+    backward : callable
+        ``backward(dy, *, needs=("x", "weight", "bias"), dweight=None, dbias=None,
+        accumulate=False, param_scale=1.0)`` returns `Gradients`. Those not in `needs` cost
+        nothing. `dweight` and `dbias` are arrays, of any real type and strides, to write those
+        gradients to or, with `accumulate`, to add them to. `param_scale` multiplies both.
+    """
+    function, slope = parse_activation(activation)
+    if isinstance(x, Quantized) or isinstance(weight, Quantized):
+        raise TypeError("linear_vjp takes no Quantized operand; pass its dequantize()")
+    x, weight = adopt("x", x), adopt("weight", weight)
+    bias = None if bias is None else adopt("bias", bias)
+    settings = current_settings()
+    *_, y, saved = dispatcher_for(Forward, function)(
+        x, weight, bias, slope=slope, settings=settings
+    )
+    if saved is not None and not isinstance(saved, np.ndarray):
+        keep_if_capturing(saved)
+    like_bias = None if bias is None else BiasForm(bias.ndim, bias.dtype)
+    return y, _BackwardFunction(function, slope, settings, saved, x, weight, like_bias)

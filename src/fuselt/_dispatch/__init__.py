@@ -1,0 +1,1 @@
+"""From a call's arrays to a cached plan, and its launch."""

@@ -1,0 +1,196 @@
+"""The slow path: checking a call that has no plan yet, planning it, and falling back."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from fuselt import lt
+from fuselt._dispatch.routing import named
+from fuselt._dtypes import Array
+from fuselt._errors import CublasError, FallbackWarning, UnsupportedError
+from fuselt._operations.base import Operation, Result
+from fuselt._options import Options
+from fuselt._planning.builder import Builder, NoAlgorithmError, OverBudgetError
+from fuselt._planning.defects import QUERY_IN_CAPTURE
+from fuselt._planning.operands import separated
+from fuselt._planning.plan import LibraryStep, Plan
+from fuselt._planning.sizes import ExactRowsNeeded
+from fuselt._planning.views import View, dense_strides
+from fuselt._runtime.device import Device, QueryInCaptureError
+from fuselt._runtime.driver import is_intact
+from fuselt._runtime.program import LaunchError
+from fuselt._tuning.chooser import Chooser
+
+_BOTH_LIBRARIES = frozenset({"cublaslt", "gemm"})
+_REFUSED_BEFORE_LAUNCH = (lt.Status.NOT_SUPPORTED, lt.Status.INVALID_VALUE, lt.Status.ARCH_MISMATCH)
+
+_log = logging.getLogger("fuselt.planning")
+
+
+class Reading(NamedTuple):
+    """What the plan's key says of one operand, which is all that the plan may depend on."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    alignment: int
+    overlaps_output: bool
+    is_output: bool  # it has the very elements of the first output
+
+
+@dataclass(frozen=True)
+class Request:
+    """A checked call, without its arrays."""
+
+    operation: Operation
+    options: Options
+    device: Device
+    views: dict[str, View]
+    new_results: dict[str, Result]
+    overlapping: frozenset[str]
+    identical: dict[str, str]
+
+    @classmethod
+    def of(
+        cls,
+        operation: Operation,
+        options: Options,
+        device: Device,
+        operands: Sequence[Array],
+        readings: Sequence[Reading | None],
+        rows: int | None,
+    ) -> "Request":
+        """Check a call. `rows` is what its leading axes were folded into, if they were."""
+        arrays = named(operation, operands)
+        results = {name: r for name, r in operation.check(arrays).items() if name not in arrays}
+        views, overlapping, identical = {}, set(), {}
+        for slot, (name, reading) in enumerate(zip(operation.operands, readings, strict=False)):
+            if reading is not None:
+                views[name] = View(slot, arrays[name].dtype, *reading[:3])
+                if reading.overlaps_output:
+                    overlapping.add(name)
+                if reading.is_output and name in operation.in_place:
+                    identical[name] = operation.written[0]
+        for name, (shape, dtype) in results.items():
+            if rows is not None and name in operation.by_rows:
+                shape = (rows, shape[-1])  # noqa: PLW2901
+            view = View(
+                operation.operands.index(name), dtype, shape, dense_strides(shape, dtype.itemsize)
+            )
+            views[name] = view.broadcast(shape)
+        return cls(operation, options, device, views, results, frozenset(overlapping), identical)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One way to plan a request: the preferred way, or what is left after things went wrong."""
+
+    request: Request
+    failed: frozenset[str] = frozenset()
+    frugal: bool = False
+    troubles: tuple[str, ...] = ()  # the fallbacks that led here
+    notes: tuple[str, ...] = ()
+
+    def _build(self, chooser: Chooser) -> Plan:
+        request, operation = self.request, self.request.operation
+        builder = Builder(
+            request.device.target,
+            request.options,
+            request.device,
+            chooser,
+            self.failed,
+            self.frugal,
+        )
+        builder.reasons += [*self.notes, *(f"fallback: {trouble}" for trouble in self.troubles)]
+        with separated(
+            builder, request.views, operation.written, request.overlapping, request.identical
+        ) as views:
+            operation.plan(builder, views)
+        return builder.finish()
+
+    def plan(self, *, may_tune: bool) -> "Planned":
+        """Plan, falling back if cuBLASLt offers nothing."""
+        options = self.request.options
+        chooser = Chooser(self.request.device, options, may_tune=may_tune)
+        try:
+            plan = self._build(chooser)
+        except NoAlgorithmError as error:
+            if options.backend != "auto":
+                raise UnsupportedError(f"{error}; use backend='auto'") from None
+            refusal = CublasError(str(error), lt.Status.NOT_SUPPORTED)
+            return self._fall_back(refusal, str(error), "cublaslt").plan(may_tune=False)
+        except QueryInCaptureError:
+            if options.backend != "auto" or options.batch_invariant:
+                raise UnsupportedError(
+                    f"{QUERY_IN_CAPTURE.description}; make this call once before the capture"
+                ) from None
+            attempt = replace(self, failed=_BOTH_LIBRARIES, notes=(str(QUERY_IN_CAPTURE),))
+            return attempt.plan(may_tune=False)._replace(is_final=False)
+        except OverBudgetError:
+            raise UnsupportedError(
+                "one row of this product needs more scratch than is allowed; "
+                "use backend='reference', or pass smaller operands"
+            ) from None
+        except ExactRowsNeeded:
+            if not self.troubles:
+                raise
+            return replace(self, failed=_BOTH_LIBRARIES).plan(may_tune=False)
+        if _log.isEnabledFor(logging.DEBUG):
+            lines = "".join(f"\n  {line}" for line in (*plan.steps, *plan.reasons))
+            _log.debug("planned %s on %s:%s", self.request.operation.name, plan.backend, lines)
+        return Planned(self, plan, is_final=not chooser.postponed, has_tuned=chooser.has_tuned)
+
+    def _fall_back(self, error: Exception, trouble: str, *failed: str) -> "Attempt":
+        options = self.request.options
+        if options.fallback == "raise" or (failed and options.backend != "auto"):
+            raise error from None
+        if options.batch_invariant:
+            error.add_note("batch_invariant=True forbids a fallback, which would change the bits")
+            raise error from None
+        _log.info("falling back: %s", trouble)
+        return replace(self, failed=self.failed.union(failed), troubles=(*self.troubles, trouble))
+
+    def after_refusal(self, plan: Plan, failure: LaunchError, stream: int) -> "Attempt":
+        """Return what to try after the library returned an error, or raise if that is unsafe."""
+        step, status = plan.steps[failure.index], failure.error.status
+        assert isinstance(step, LibraryStep)
+        error = CublasError(f"{failure.error} for {step.gemm}", status)
+        request = self.request
+        if request.overlapping or request.operation.updates_outputs:
+            started = plan.steps[: failure.index + (status not in _REFUSED_BEFORE_LAUNCH)]
+            given = (name for name in request.operation.written if name not in request.new_results)
+            slots = {request.operation.operands.index(name) for name in given}
+            if any(slots.intersection(step.writes) for step in started):
+                error.add_note("an input may have been overwritten, so the call was not retried")
+                raise error from None
+        if not is_intact(stream):
+            error.add_note("the CUDA context or the stream's capture is broken")
+            raise error from None
+        return self._fall_back(error, str(error), "gemm" if step.algorithm is None else "cublaslt")
+
+    def after_shortage(self, plan: Plan, error: MemoryError) -> "Attempt":
+        """Return what to try when the plan's scratch cannot be had."""
+        if self.failed == _BOTH_LIBRARIES or plan.backend == "reference":
+            raise error
+        trouble = f"{plan.scratch_bytes + plan.workspace_bytes} bytes of scratch cannot be had"
+        trouble += "".join(f" for {step.gemm}" for step in plan.library_steps[:1])
+        if self.frugal:
+            return self._fall_back(error, trouble, *_BOTH_LIBRARIES)
+        return replace(self._fall_back(error, trouble), frugal=True)
+
+
+class Planned(NamedTuple):
+    """A plan, and how it came about."""
+
+    attempt: Attempt
+    plan: Plan
+    is_final: bool  # else a better one can be made outside a capture or `explain`
+    has_tuned: bool  # so plans made before it may be out of date
+
+    def announce(self) -> None:
+        """Warn, if this is a fallback. It is called once, before the plan first runs."""
+        attempt = self.attempt
+        if attempt.troubles and attempt.request.options.fallback == "warn":
+            message = f"{'; '.join(attempt.troubles)}; running on the {self.plan.backend} backend"
+            warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""fuselt's CUDA sources, and their compilation by NVRTC."""

@@ -1,0 +1,174 @@
+"""Checks on operands. Each error names the argument, its value and the remedy."""
+
+import numpy as np
+
+from fuselt._activations import IDENTITY, Activation
+from fuselt._dtypes import (
+    COMPLEXES,
+    FLOAT8S,
+    INT8,
+    INT32,
+    REALS,
+    Array,
+    DType,
+    is_integral,
+    promote,
+)
+from fuselt._operations.base import Arrays
+
+_FLOATING = "float16, bfloat16, float32 or float64"
+_MOST_ENUMERATED = 1 << 24
+
+
+def parse_dtype(name: str, value: object) -> DType:
+    """Return the dtype that an argument names."""
+    try:
+        dtype: DType = np.dtype(value)  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        raise TypeError(f"{name}={value!r} is not a dtype; pass one such as 'float32'") from None
+    return dtype
+
+
+def require_real(name: str, dtype: DType) -> None:
+    """Refuse all but the four real floating types."""
+    if dtype not in REALS:
+        raise TypeError(f"{name} has dtype {dtype}; convert it to {_FLOATING}")
+
+
+def require_floating(name: str, dtype: DType) -> None:
+    """Refuse all but the real floating types and the complex ones."""
+    if dtype not in COMPLEXES:
+        require_real(name, dtype)
+
+
+def require_numbers(arrays: Arrays) -> None:
+    """Refuse element types that no kernel reads."""
+    for name, array in arrays.items():
+        dtype = array.dtype
+        if not (dtype in REALS or dtype in COMPLEXES or (is_integral(dtype) and dtype.isnative)):
+            remedy = (
+                "wrap it in fuselt.Quantized" if dtype in FLOAT8S else f"convert it to {_FLOATING}"
+            )
+            raise TypeError(f"{name} has dtype {dtype}; {remedy}")
+
+
+def product_type(arrays: Arrays, first: str, second: str, *, is_bare: bool) -> DType:
+    """Return the default type of two matrices' product. `is_bare` says that no function follows."""
+    types = arrays[first].dtype, arrays[second].dtype
+    if types == (INT8, INT8) and is_bare and set(arrays) <= {first, second, "out"}:
+        return INT32
+    if all(map(is_integral, types)):
+        raise TypeError(
+            f"{first} and {second} have dtypes {types[0]} and {types[1]}; convert one to a floating "
+            "type (int8 by int8 gives int32, but only with no other operand, scaling or activation)"
+        )
+    return promote(*types)
+
+
+def result_type(
+    arrays: Arrays, out_dtype: DType | None, default: DType, activation: Activation
+) -> DType:
+    """Return `out_dtype`, else the type of `out`, else `default`, if it can hold the result."""
+    out = arrays.get("out")
+    if out is not None and out_dtype is not None and out.dtype != out_dtype:
+        raise TypeError(
+            f"out has dtype {out.dtype} but out_dtype is {out_dtype}; make them agree or drop one"
+        )
+    result: DType = out.dtype if out is not None else default if out_dtype is None else out_dtype
+    argument = "out_dtype is" if out is None else "out has dtype"
+    if default == INT32:
+        if result != INT32:
+            raise TypeError(
+                f"{argument} {result}, but int8 by int8 gives int32; convert afterwards"
+            )
+    elif result in COMPLEXES:
+        if activation is not IDENTITY:
+            raise TypeError(
+                f"activation={activation.name!r} is not defined for a {result} result; "
+                "pass real operands or no activation"
+            )
+    elif result not in REALS:
+        raise TypeError(f"{argument} {result}; use {_FLOATING}, complex64 or complex128")
+    else:
+        for name, array in arrays.items():
+            if array.dtype in COMPLEXES:
+                raise TypeError(
+                    f"{name} has dtype {array.dtype} but the result is {result}, which would drop "
+                    "the imaginary parts; make out or out_dtype complex"
+                )
+    return result
+
+
+def result_width(columns: int, activation: Activation, name: str) -> int:
+    """Return the result's last size, for a product of so many columns."""
+    if not activation.gated:
+        return columns
+    if columns % 2:
+        raise ValueError(
+            f"activation={activation.name!r} splits the product in halves, but {name} gives it "
+            f"{columns} columns; pass an even number"
+        )
+    return columns // 2
+
+
+def require_layer(weight: Array, bias: Array | None) -> None:
+    """Refuse a weight that is not a matrix, or a bias that does not match it."""
+    if weight.ndim != 2:
+        raise ValueError(
+            f"weight has shape {weight.shape}; pass a matrix (out_features, in_features), "
+            "or use fuselt.matmul"
+        )
+    require_bias(bias, weight.shape[0])
+
+
+def require_bias(bias: Array | None, columns: int) -> None:
+    """Refuse a bias that is not one value for each column."""
+    if bias is not None and bias.shape not in ((columns,), (1, columns)):
+        raise ValueError(
+            f"bias has shape {bias.shape}; pass one value for each column of the product, "
+            f"as ({columns},) or (1, {columns})"
+        )
+
+
+def require_broadcast(arrays: Arrays, name: str, shape: tuple[int, ...]) -> None:
+    """Refuse an operand that does not broadcast to `shape`."""
+    if name not in arrays:
+        return
+    own = arrays[name].shape
+    fits = all(size in (1, full) for size, full in zip(own[::-1], shape[::-1], strict=False))
+    if len(own) > len(shape) or not fits:
+        raise ValueError(f"{name} has shape {own}; pass one that broadcasts to {shape}")
+
+
+def require_output(arrays: Arrays, name: str, shape: tuple[int, ...]) -> None:
+    """Refuse a given output of another shape, or one that cannot hold every element."""
+    if name not in arrays:
+        return
+    out = arrays[name]
+    if out.shape != shape:
+        raise ValueError(f"{name} has shape {out.shape}; pass one of shape {shape}")
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise ValueError(f"{name} is read-only; pass an array that can be written")
+    if _overlaps_itself(out):
+        raise ValueError(
+            f"{name} has shape {out.shape} and strides {out.strides}, so its elements may share "
+            "memory; pass an array in which each has its own"
+        )
+
+
+def _overlaps_itself(array: Array) -> bool:
+    if array.size == 0:
+        return False
+    axes = sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1)
+    reach, tangled = array.itemsize, 0
+    for index, (stride, size) in enumerate(axes):
+        if stride < reach:
+            tangled = index + 1
+        reach += stride * (size - 1)
+    # Axes that interleave may still miss each other, which only their offsets can tell.
+    offsets = np.zeros(1, np.int64)
+    for stride, size in axes[:tangled]:
+        if stride == 0 or offsets.size * size > _MOST_ENUMERATED:
+            return True
+        offsets = np.add.outer(offsets, stride * np.arange(size)).ravel()
+    return bool((np.diff(np.sort(offsets)) < array.itemsize).any())

@@ -1,0 +1,176 @@
+"""`linear`, on floating or quantised operands."""
+
+from dataclasses import dataclass
+
+from fuselt._activations import IDENTITY, Activation
+from fuselt._dtypes import E4M3, E5M2, FLOAT32, INT8, DType, promote
+from fuselt._errors import UnsupportedError
+from fuselt._operations import checks, host
+from fuselt._operations.base import Arrays, Operation, Result, Scalars, Views
+from fuselt._operations.preparation import with_margin
+from fuselt._planning.builder import Builder
+from fuselt._planning.problem import Problem
+from fuselt._planning.product import plan_product
+from fuselt._planning.quantization import plan_dequantize, quantize_on_the_fly, require_format
+from fuselt._planning.views import View
+
+_MAX_INT8_DEPTH = 2**17 - 1  # so that K products of -128 by -128 fit in int32
+
+
+def check_shapes(arrays: Arrays, activation: Activation) -> tuple[int, ...]:
+    """Return the shape of a layer's result."""
+    x, weight = arrays["x"], arrays["weight"]
+    checks.require_layer(weight, None)
+    if x.shape[-1:] != weight.shape[1:]:
+        is_swapped = x.shape[-1:] == weight.shape[:1]
+        remedy = "pass weight.T" if is_swapped else f"x's last size must be {weight.shape[1]}"
+        raise ValueError(
+            f"x has shape {x.shape} and weight has shape {weight.shape}, which is read as "
+            f"(out_features, in_features); {remedy}"
+        )
+    checks.require_bias(arrays.get("bias"), weight.shape[0])
+    shape = (*x.shape[:-1], checks.result_width(weight.shape[0], activation, "weight"))
+    checks.require_broadcast(arrays, "residual", shape)
+    checks.require_output(arrays, "out", shape)
+    return shape
+
+
+def with_rows(view: View) -> View:
+    """Return a vector as a matrix of one row."""
+    return view.with_new_axis(-2) if len(view.shape) == 1 else view
+
+
+def layer_problem(views: Views, dtype: DType, activation: Activation) -> Problem:
+    """Return the problem that a layer poses."""
+    x, weight, out = with_rows(views["x"]), views["weight"], with_rows(views["out"])
+    batch, sums = x.shape[:-2], (*x.shape[:-1], weight.shape[0])
+    bias, residual, parts = map(views.get, ("bias", "residual", "weight_parts"))
+    return Problem(
+        x,
+        weight.broadcast((*batch, *weight.shape)),
+        out,
+        dtype,
+        activation,
+        bias=bias and bias.broadcast(sums),
+        residual=residual and residual.broadcast(out.shape),
+        b_parts=parts and parts.broadcast((*batch, *parts.shape)),
+    )
+
+
+@dataclass(frozen=True)
+class Linear(Operation):
+    """`activation(x @ weight.T + bias) + residual`."""
+
+    activation: Activation
+    out_dtype: DType | None
+    is_prepared: bool  # the parameters are a `fuselt.Linear`'s, with margins of zeros
+
+    name = "linear"
+    operands = ("x", "weight", "bias", "residual", "out", "x_scale", "weight_scale", "weight_parts")
+    required = ("x", "weight")
+    written = ("out",)
+    by_rows = ("x", "residual", "out", "x_scale")
+    broadcast = ("residual", "x_scale")
+    matrix = "weight"
+    in_place = ("residual",)
+
+    def check(self, arrays: Arrays) -> dict[str, Result]:
+        checks.require_numbers(arrays)
+        default = self._default_type(arrays)
+        result = checks.result_type(arrays, self.out_dtype, default, self.activation)
+        return {"out": Result(check_shapes(arrays, self.activation), result)}
+
+    def _default_type(self, arrays: Arrays) -> DType:
+        return checks.product_type(arrays, "x", "weight", is_bare=self.activation is IDENTITY)
+
+    def _views(self, views: Views) -> dict[str, View]:
+        parameters = ("weight", "bias", "weight_scale", "weight_parts") if self.is_prepared else ()
+        return {name: with_margin(v) if name in parameters else v for name, v in views.items()}
+
+    def plan(self, builder: Builder, views: Views) -> None:
+        dtype = promote(views["x"].dtype, views["weight"].dtype)
+        plan_product(builder, layer_problem(self._views(views), dtype, self.activation))
+
+    def compute(self, arrays: Arrays, scalars: Scalars) -> None:
+        x, weight = arrays["x"], arrays["weight"]
+        product = host.multiply(x, weight.T, promote(x.dtype, weight.dtype))
+        host.apply_epilogue(product, arrays, self.activation, scalars)
+
+
+@dataclass(frozen=True)
+class QuantizedLinear(Linear):
+    """The same with scales: `x_scale` is 0-d or a column, and `weight_scale` 0-d or a vector.
+
+    A format is None for a floating operand.
+    """
+
+    x_format: DType | None
+    x_dtype: DType | None  # before it was quantised
+    weight_format: DType | None
+
+    def _default_type(self, arrays: Arrays) -> DType:
+        floating = {"x": self.x_format, "weight": self.weight_format}
+        for name in (name for name, format in floating.items() if format is None):
+            checks.require_real(name, arrays[name].dtype)
+        if self.x_format == self.weight_format == E5M2:
+            raise UnsupportedError(
+                "x and weight are both float8_e5m2, which no GPU multiplies; "
+                "quantise one to 'float8_e4m3fn'"
+            )
+        formats = {self.x_format, self.weight_format} - {None}
+        if INT8 in formats and len(formats) > 1:
+            raise TypeError(
+                f"x is {self.x_format} and weight is {self.weight_format}; "
+                "quantise both to int8, or both to FP8"
+            )
+        if self.weight_format == INT8 and arrays["weight"].shape[-1] > _MAX_INT8_DEPTH:
+            raise UnsupportedError(
+                f"weight has shape {arrays['weight'].shape}, and more than {_MAX_INT8_DEPTH} int8 "
+                "products can overflow int32; use FP8, or cut the last axis in pieces"
+            )
+        dtype: DType = arrays["x"].dtype if self.x_dtype is None else self.x_dtype
+        return dtype
+
+    def check(self, arrays: Arrays) -> dict[str, Result]:
+        results = super().check(arrays)
+        checks.require_real("the result of a quantised product", results["out"].dtype)
+        return results
+
+    def plan(self, builder: Builder, views: Views) -> None:
+        views = self._views(views)
+        for name, format in (("x", self.x_format), ("weight", self.weight_format)):
+            if format is not None:
+                require_format(builder, format)
+                views[name] = views[name]._replace(dtype=format)
+        if self.weight_format is None:
+            self._plan_on_floats(builder, views)
+            return
+        problem = layer_problem(views, self.weight_format, self.activation)
+        scale, sums = views["weight_scale"], problem.product_shape
+        if self.x_format is None:
+            problem = quantize_on_the_fly(builder, problem, per_row=bool(scale.shape))
+        else:
+            problem = problem._replace(row_scale=views["x_scale"].broadcast(sums))
+        plan_product(builder, problem._replace(column_scale=scale.broadcast(sums)))
+
+    def _plan_on_floats(self, builder: Builder, views: dict[str, View]) -> None:
+        assert self.x_dtype is not None
+        data = with_rows(views["x"])
+        views["x"] = builder.scratch(data.shape, self.x_dtype)
+        plan_dequantize(builder, data, views["x_scale"], views["x"])
+        super().plan(builder, views)
+
+    def compute(self, arrays: Arrays, scalars: Scalars) -> None:
+        x, weight, x_scale = arrays["x"], arrays["weight"], arrays.get("x_scale")
+        if self.weight_format is None:
+            floats = (x.view(self.x_format).astype(FLOAT32) * x_scale).astype(self.x_dtype)
+            super().compute({**arrays, "x": floats}, scalars)
+            return
+        x_format, weight_scale = self.x_format, arrays["weight_scale"]
+        if x_format is None:
+            x_format = INT8 if self.weight_format == INT8 else E4M3
+            x, x_scale = host.quantize(x, x_format, per_row=weight_scale.ndim > 0)
+        dtype = INT8 if x_format == INT8 else FLOAT32
+        product = host.multiply(x.view(x_format), weight.view(self.weight_format).T, dtype)
+        scaled = product.astype(FLOAT32) * x_scale * weight_scale
+        host.apply_epilogue(scaled, arrays, self.activation, scalars)

@@ -1,0 +1,71 @@
+"""`quantize` and `Quantized.dequantize`. A scale for each row is a column."""
+
+from dataclasses import dataclass
+
+from fuselt._dtypes import FLOAT32, DType, storage
+from fuselt._operations import checks, host
+from fuselt._operations.base import Arrays, Operation, Result, Scalars, Views
+from fuselt._operations.linear import with_rows
+from fuselt._planning.builder import Builder
+from fuselt._planning.quantization import plan_dequantize, plan_quantize
+
+
+@dataclass(frozen=True)
+class Quantize(Operation):
+    """Divide by the scale that maps the largest magnitude to the format's largest."""
+
+    format: DType
+    per_row: bool
+
+    name = "quantize"
+    operands = ("array", "data", "row_scale", "scale")
+    required = ("array",)
+    written = ("data", "row_scale", "scale")
+    by_rows = ("array", "data", "row_scale")
+
+    def check(self, arrays: Arrays) -> dict[str, Result]:
+        array = arrays["array"]
+        checks.require_real("array", array.dtype)
+        if array.ndim == 0:
+            raise ValueError("array has shape (); pass one with at least one axis")
+        data = Result(array.shape, storage(self.format))
+        if self.per_row:
+            return {"data": data, "row_scale": Result((*array.shape[:-1], 1), FLOAT32)}
+        return {"data": data, "scale": Result((), FLOAT32)}
+
+    def plan(self, builder: Builder, views: Views) -> None:
+        data = with_rows(views["data"])._replace(dtype=self.format)
+        scale = views["row_scale" if self.per_row else "scale"]
+        plan_quantize(builder, with_rows(views["array"]), data, scale, per_row=self.per_row)
+
+    def compute(self, arrays: Arrays, scalars: Scalars) -> None:
+        scale = arrays["row_scale" if self.per_row else "scale"]
+        arrays["data"][...], scale[...] = host.quantize(
+            arrays["array"], self.format, per_row=self.per_row
+        )
+
+
+@dataclass(frozen=True)
+class Dequantize(Operation):
+    """`data * scale`."""
+
+    format: DType
+    dtype: DType
+
+    name = "dequantize"
+    operands = ("data", "scale", "out")
+    required = ("data", "scale")
+    written = ("out",)
+    by_rows = ("data", "scale", "out")
+    broadcast = ("scale",)
+
+    def check(self, arrays: Arrays) -> dict[str, Result]:
+        return {"out": Result(arrays["data"].shape, self.dtype)}
+
+    def plan(self, builder: Builder, views: Views) -> None:
+        data = with_rows(views["data"])._replace(dtype=self.format)
+        plan_dequantize(builder, data, views["scale"], with_rows(views["out"]))
+
+    def compute(self, arrays: Arrays, scalars: Scalars) -> None:
+        wide = FLOAT32 if self.dtype.itemsize < 8 else self.dtype
+        arrays["out"][...] = arrays["data"].view(self.format).astype(wide) * arrays["scale"]

@@ -1,0 +1,217 @@
+"""The options: their values, their checks, and where the current ones come from."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
+from itertools import count
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from fuselt._errors import suggest
+from fuselt._files import cache_folder
+
+_CHOICES = {
+    "fp32_precision": ("ieee", "tf32", "bf16x3"),
+    "backend": ("auto", "cublaslt", "gemm", "reference"),
+    "fallback": ("warn", "silent", "raise"),
+}
+_COUNTS = ("sm_carveout", "workspace_bytes")
+_MAY_BE_NONE = ("workspace_bytes", "tuning_cache")
+_TRUTHS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Options:
+    """An immutable record of every option; `get_options` returns the current one.
+
+    Attributes
+    ----------
+    allow_fp16_accumulation
+        Accumulate in float16 where both matrices and the result are float16.
+    allow_fp16_reduced_precision_reduction, allow_bf16_reduced_precision_reduction
+        Let split-K hold its partial sums in the half type, where they can overflow.
+    allow_split_k
+        Let several thread blocks share one sum.
+    fp32_precision
+        The least precise way in which float32 matrices may be multiplied.
+    fp8_fast_accumulation
+        Let FP8 products keep their running sums in the tensor cores' short accumulator.
+    batch_invariant
+        Make a row's bits independent of the other rows and of their number.
+    sm_carveout
+        Multiprocessors that the library is asked to leave free.
+    workspace_bytes
+        The most an algorithm may ask for. `None` is 32 MiB from Hopper on, else 4 MiB.
+    backend
+        Force one backend.
+    fallback
+        What to do when the preferred plan cannot run.
+    autotune
+        Time the candidates when a problem is first seen.
+    tuning_cache
+        The folder that keeps tuned choices. `None` keeps and reads none.
+    nvtx
+        Mark calls for the profiler.
+    """
+
+    allow_fp16_accumulation: bool = False
+    allow_fp16_reduced_precision_reduction: bool = False
+    allow_bf16_reduced_precision_reduction: bool = False
+    allow_split_k: bool = True
+    fp32_precision: Literal["ieee", "tf32", "bf16x3"] = "ieee"
+    fp8_fast_accumulation: bool = False
+    batch_invariant: bool = False
+    sm_carveout: int = 0
+    workspace_bytes: int | None = None
+    backend: Literal["auto", "cublaslt", "gemm", "reference"] = "auto"
+    fallback: Literal["warn", "silent", "raise"] = "warn"
+    autotune: bool = False
+    tuning_cache: Path | None = field(default_factory=cache_folder)
+    nvtx: bool = False
+
+
+_NAMES = tuple(option.name for option in fields(Options))
+
+
+def _checked(name: str, value: Any) -> Any:
+    """Return `value` in the form that `Options` holds, or say what is wrong with it."""
+    if name not in _NAMES:
+        raise TypeError(f"unknown option {name!r}: {suggest(name, _NAMES)}")
+    if value is None and name in _MAY_BE_NONE:
+        return None
+    if name in _CHOICES:
+        if isinstance(value, str) and value in _CHOICES[name]:
+            return value
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name}={value!r} is unknown: {suggest(value, _CHOICES[name])}")
+    if name in _COUNTS:
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{name}={value!r} is not an integer; pass a whole number")
+        if not 0 <= int(value) < 2**63:
+            raise ValueError(f"{name}={value!r} is out of range; pass 0 or more, below 2**63")
+        return int(value)
+    if name == "tuning_cache":
+        if not isinstance(value, str | os.PathLike):
+            raise TypeError(f"{name}={value!r} is not a path; pass a folder, or None for none")
+        return Path(value).expanduser().absolute()
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name}={value!r} is not a boolean; pass True or False")
+    return bool(value)
+
+
+def _parsed(name: str, text: str) -> Any:
+    word = text.lower()
+    if word == "none" and name in _MAY_BE_NONE:
+        return None
+    if name in _CHOICES:
+        return word
+    if name in _COUNTS:
+        return int(word) if word.isdecimal() else text
+    if name == "tuning_cache":
+        return text
+    if word not in _TRUTHS:
+        raise ValueError("it is not a boolean; use 1, true or on, or 0, false or off")
+    return _TRUTHS[word]
+
+
+def from_environment(environment: Mapping[str, str]) -> Options:
+    """Return the defaults, changed by the `FUSELT_<NAME>` variables that are not empty."""
+    changes: dict[str, Any] = {}
+    if environment.get("CUPY_TF32", "").strip() == "1":
+        changes["fp32_precision"] = "tf32"
+    for name in _NAMES:
+        variable = f"FUSELT_{name.upper()}"
+        if text := environment.get(variable, "").strip():
+            try:
+                changes[name] = _checked(name, _parsed(name, text))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"environment variable {variable}={text}: {error}") from None
+    return Options(**changes)
+
+
+_serials = count()
+
+
+@lru_cache(maxsize=1024)
+def _token(options: Options) -> int:  # noqa: ARG001 (the cache's key)
+    return next(_serials)
+
+
+class Settings:
+    """Options with a number that stands for them in a plan's key."""
+
+    __slots__ = ("options", "token")
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.token = _token(options)
+
+
+class Scope:
+    """The changes of the enclosing `options` blocks, and their effect on the latest defaults."""
+
+    __slots__ = ("applied", "changes")
+
+    def __init__(self, changes: dict[str, Any]) -> None:
+        self.changes = changes
+        self.apply()
+
+    def apply(self) -> Settings:
+        """Lay the changes over the process's defaults as they are now."""
+        base = defaults[0]
+        settings = Settings(replace(base.options, **self.changes))
+        self.applied = (base, settings)
+        return settings
+
+
+# A list, so that the hot path can hold it and still see `set_options`.
+defaults = [Settings(from_environment(os.environ))]
+scope: ContextVar[Scope | None] = ContextVar("fuselt.options", default=None)
+_defaults_lock = threading.Lock()
+
+
+def current_settings() -> Settings:
+    """Return the settings in force in this thread or task."""
+    current = scope.get()
+    if current is None:
+        return defaults[0]
+    base, settings = current.applied
+    return settings if base is defaults[0] else current.apply()
+
+
+def get_options() -> Options:
+    """Return the options in force in this thread or task."""
+    return current_settings().options
+
+
+def set_options(**changes: Any) -> None:
+    """Change the process's defaults. See `Options` for the names."""
+    checked = {name: _checked(name, value) for name, value in changes.items()}
+    with _defaults_lock:
+        defaults[0] = Settings(replace(defaults[0].options, **checked))
+
+
+@contextmanager
+def options(**changes: Any) -> Iterator[Options]:
+    """Change options inside a `with` block, for this thread or task only. Blocks nest.
+
+    Examples
+    --------
+    >>> with options(fp32_precision="tf32"):
+    ...     get_options().fp32_precision
+    'tf32'
+    """
+    checked = {name: _checked(name, value) for name, value in changes.items()}
+    outer = scope.get()
+    reset = scope.set(Scope(checked if outer is None else outer.changes | checked))
+    try:
+        yield get_options()
+    finally:
+        scope.reset(reset)

@@ -1,0 +1,90 @@
+"""Choosing cuBLASLt's algorithm. Fresh, reused and stored ones all pass the same checks."""
+
+from collections.abc import Iterator
+
+from fuselt import lt
+from fuselt._planning.builder import Builder, NoAlgorithmError
+from fuselt._planning.defects import striking
+from fuselt._planning.plan import Gemm, Layout
+from fuselt._planning.sizes import bucket_top, round_up
+from fuselt._planning.views import VECTOR_BYTES, alignment_of
+
+CANDIDATES = 8
+INVARIANT_ROWS = 512  # under batch_invariant, every row count runs the choice for this one
+
+
+class EpilogueDefectError(Exception):
+    """The best algorithm has a defect in this epilogue, so less should be fused."""
+
+
+def _resized(gemm: Gemm, axis: str, size: int) -> Gemm:
+    """Return `gemm` with a new m, n or k, and dense matrices of the same alignment."""
+    names = {"a": "km" if gemm.transa else "mk", "b": "nk" if gemm.transb else "kn", "d": "mn"}
+
+    def dense(layout: Layout, axes: str) -> Layout:
+        itemsize = layout.dtype.itemsize
+        rows = int(size if axes[0] == axis else layout.rows)
+        columns = int(size if axes[1] == axis else layout.columns)
+        ld = round_up(rows, VECTOR_BYTES // itemsize)
+        alignment = alignment_of(layout.alignment, layout.rows * itemsize)
+        return Layout(
+            layout.dtype, rows, columns, ld, layout.batch_stride and ld * columns, alignment
+        )
+
+    return gemm._replace(
+        a=dense(gemm.a, names["a"]),
+        b=dense(gemm.b, names["b"]),
+        c=dense(gemm.c, names["d"]),
+        d=dense(gemm.d, names["d"]),
+    )
+
+
+def representative(gemm: Gemm, varying: str) -> Gemm:
+    """Return the problem that the heuristic is asked about for the whole bucket of `gemm`."""
+    size = {"m": gemm.d.rows, "n": gemm.d.columns, "k": gemm.depth}[varying]
+    return _resized(gemm, varying, bucket_top(size))
+
+
+def _vetted(builder: Builder, gemm: Gemm, candidate: lt.Algorithm) -> lt.Algorithm | None:
+    """Return `candidate` ready for `gemm`, or None if another should be tried."""
+    algorithm = builder.heuristics.check(gemm, candidate)
+    if algorithm is None or algorithm.workspace_bytes > gemm.workspace_limit:
+        return None
+    defects = striking(builder.target, gemm, algorithm)
+    for defect in defects:
+        if defect.escape == "another algorithm":
+            builder.note(str(defect))
+            return None
+    if defects:
+        raise EpilogueDefectError(defects[0])
+    return algorithm
+
+
+def _candidates(builder: Builder, gemm: Gemm, varying: str) -> Iterator[lt.Algorithm]:
+    if builder.choice.algorithm is not None:
+        yield lt.Algorithm.from_bytes(builder.choice.algorithm)
+    bucket = representative(gemm, varying)
+    for query in (bucket, bucket._replace(reduction_mask=lt.ReductionScheme.NONE), gemm):
+        yield from builder.heuristics.candidates(query, CANDIDATES)
+
+
+def _invariant_candidates(builder: Builder, gemm: Gemm) -> Iterator[lt.Algorithm]:
+    """Yield the one algorithm that serves every row count and batch count."""
+    single = {name: getattr(gemm, name)._replace(batch_stride=0) for name in "abcd"}
+    nominal = _resized(gemm._replace(batches=1, **single), "n", INVARIANT_ROWS)
+    for candidate in builder.heuristics.candidates(nominal, CANDIDATES):
+        if _vetted(builder, nominal, candidate):
+            yield candidate
+            return
+
+
+def choose_algorithm(builder: Builder, gemm: Gemm, varying: str) -> lt.Algorithm:
+    """Return the first candidate that is valid for `gemm` and free of defects."""
+    if builder.options.batch_invariant and varying == "n":
+        candidates = _invariant_candidates(builder, gemm)
+    else:
+        candidates = _candidates(builder, gemm, varying)
+    for candidate in candidates:
+        if algorithm := _vetted(builder, gemm, candidate):
+            return algorithm
+    raise NoAlgorithmError(gemm)

@@ -1,0 +1,169 @@
+"""The `skinny` backend: single kernels for products that are only memory traffic."""
+
+from collections.abc import Sequence
+
+from fuselt._activations import GELU_TANH, IDENTITY, RELU
+from fuselt._dtypes import COMPLEXES, FLOAT32, HALVES, REALS
+from fuselt._kernels.source import Constant
+from fuselt._planning.arguments import (
+    MAX_GRID,
+    THREADS,
+    Geometry,
+    all_aligned,
+    describe_epilogue,
+    epilogue_constants,
+    epilogue_views,
+    epilogue_words,
+    lanes_for,
+    launch,
+    matrix_words,
+    sweep_geometry,
+)
+from fuselt._planning.builder import Builder
+from fuselt._planning.precision import full_compute_type, may_split, sum_type
+from fuselt._planning.problem import Problem
+from fuselt._planning.sizes import Rows, Word, ceil_div, round_up, word
+from fuselt._planning.views import VECTOR_BYTES, View
+
+_WARP = 32
+_WARPS = THREADS // _WARP
+
+_THIN_DEPTH = 4  # loads that a lane has in flight for each tile
+_THIN_WARPS_PER_SM = 24  # enough of those loads to fill the memory pipeline
+_THIN_LEAST_TALL = 512  # below this the library's split-K spreads the work better
+_SHALLOW_TERMS = 8
+_SHALLOW_DEPTH = 4
+_SHALLOW_BLOCKS_PER_SM = 16
+_TILE_TERMS = 128
+_TILE_BLOCKS_PER_SM = 2
+_TILE_WEIGHT_BYTES = 32 << 10
+_LEAST_ROWS = 2048  # for the shallow kernels, whose blocks first load the weights
+
+
+def plan_skinny(builder: Builder, problem: Problem, *, insist: bool = False) -> bool:
+    """Plan `problem` on a skinny kernel if one wins or, with `insist`, if one can do it."""
+    options = builder.options
+    if (
+        options.batch_invariant
+        or problem.batch_shape
+        or problem.dtype not in REALS
+        or problem.out.dtype in COMPLEXES
+        or not problem.a.dtype == problem.b.dtype == problem.dtype
+        or isinstance(problem.depth, Rows)
+        or sum_type(options, problem) != problem.accumulator
+        or (problem.dtype in HALVES and builder.target.capability < (8, 0))
+    ):
+        return False
+    return any(plan(builder, problem, insist) for plan in (_shallow, _thin, _shallow_tiles))
+
+
+def _launch(
+    builder: Builder,
+    problem: Problem,
+    name: str,
+    geometry: Geometry,
+    matrices: Sequence[View],
+    extra_words: Sequence[Word],
+    constants: dict[str, Constant],
+) -> None:
+    words = epilogue_words(problem) + [w for view in matrices for w in matrix_words(view)]
+    types = {"Source": problem.dtype, "Product": problem.accumulator}
+    builder.products.append(("skinny", full_compute_type(problem.accumulator)))
+    builder.note("one dimension is so small that the job is memory traffic")
+    launch(
+        builder,
+        name,
+        f"the product, with {describe_epilogue(problem)}",
+        geometry,
+        [*words, *extra_words],
+        epilogue_constants(problem) | types | constants,
+        writes=[problem.out],
+        activation=problem.activation,
+    )
+
+
+def _thin(builder: Builder, problem: Problem, insist: bool) -> bool:
+    """A few rows, or a few columns."""
+    gated, is_half = problem.activation.gated, problem.dtype in HALVES
+    tall_is_a = problem.rows > problem.columns and not gated
+    tall, few = (problem.a, problem.b) if tall_is_a else (problem.b, problem.a)
+    tall_rows, few_rows = problem.out.shape[0 if tall_is_a else 1], few.shape[0]
+    if few_rows > (16 if is_half else 8) or not may_split(builder.options):
+        return False
+    if not (tall.has_contiguous_rows and few.has_contiguous_rows):
+        return False
+    lanes = VECTOR_BYTES // problem.dtype.itemsize
+    steps = ceil_div(problem.depth, 4 * lanes * _THIN_DEPTH)
+    wins = (
+        few_rows <= (8 if is_half else 4)
+        and problem.depth >= 8 * lanes
+        and tall_rows >= max(_THIN_LEAST_TALL, problem.depth // 8)
+    )
+    if not (wins or insist):
+        return False
+
+    warps_wanted = _THIN_WARPS_PER_SM * builder.target.multiprocessors
+    tiles = 2 if gated or tall_rows >= 32 * warps_wanted or few_rows > 8 else 1
+    groups = ceil_div(tall_rows, 8 if gated else 8 * tiles)
+    split = 1
+    while split < min(_WARPS, steps) and groups * split < warps_wanted:
+        split *= 2
+    geometry = Geometry((ceil_div(groups, _WARPS // split), 1, 1), (_WARP, split, _WARPS // split))
+    constants: dict[str, Constant] = {
+        "ALIGNED": all_aligned([tall, few], lanes),
+        "FEW": round_up(int(few_rows), 8) if is_half else 1 << (few_rows - 1).bit_length(),
+        "TILES": tiles,
+        "DEPTH": _THIN_DEPTH,
+        "TALL_IS_A": tall_is_a,
+    }
+    _launch(builder, problem, "thin", geometry, [tall, few], [word(problem.depth)], constants)
+    return True
+
+
+def _shallow(builder: Builder, problem: Problem, insist: bool) -> bool:
+    """So few terms that the result's bytes are the whole cost."""
+    if problem.depth > _SHALLOW_TERMS or problem.activation.gated:
+        return False
+    terms_hidden = _SHALLOW_TERMS if problem.dtype == FLOAT32 else _SHALLOW_TERMS // 2
+    wins = problem.depth <= terms_hidden and problem.rows >= _LEAST_ROWS
+    if not (wins or insist) or problem.out.is_column_major:
+        return False
+
+    lanes = lanes_for(problem.out.dtype)
+    (across, down, _), block = sweep_geometry(problem.out.shape, lanes, _SHALLOW_DEPTH)
+    down = min(down, ceil_div(_SHALLOW_BLOCKS_PER_SM * builder.target.multiprocessors, across))
+    constants: dict[str, Constant] = {
+        "ALIGNED": all_aligned(epilogue_views(problem), lanes),
+        "LANES": lanes,
+        "DEPTH": _SHALLOW_DEPTH,
+        "TERMS": problem.depth,
+    }
+    geometry = Geometry((across, down, 1), block)
+    _launch(builder, problem, "shallow", geometry, [problem.a, problem.b], [], constants)
+    return True
+
+
+def _shallow_tiles(builder: Builder, problem: Problem, insist: bool) -> bool:
+    """Few enough terms for the weights to stay in shared memory."""
+    if problem.dtype not in HALVES or problem.depth > _TILE_TERMS or problem.activation.gated:
+        return False
+    aligned = all_aligned(epilogue_views(problem), 8)
+    library_needs_a_pass = not all_aligned([problem.a], 8) or problem.activation not in (
+        IDENTITY,
+        RELU,
+        GELU_TANH,
+    )
+    wins = library_needs_a_pass and aligned and problem.rows >= _LEAST_ROWS
+    if not (wins or insist) or not problem.a.has_contiguous_rows:
+        return False
+
+    spans = ceil_div(problem.depth, 32)
+    groups = _TILE_WEIGHT_BYTES // (32 * 32 * spans * problem.dtype.itemsize)
+    across = ceil_div(problem.columns, 32 * groups)
+    resident = max(1, _TILE_BLOCKS_PER_SM * builder.target.multiprocessors // across)
+    down = min(ceil_div(problem.rows, 16 * _WARPS), resident, MAX_GRID)
+    geometry = Geometry((across, down, 1), (_WARP, _WARPS, 1))
+    constants: dict[str, Constant] = {"ALIGNED": aligned, "SPANS": spans, "GROUPS": groups}
+    matrices, depth = [problem.a, problem.b], [word(problem.depth)]
+    _launch(builder, problem, "shallow_tiles", geometry, matrices, depth, constants)
+    return True

@@ -1,0 +1,239 @@
+"""The few calls of the CUDA driver that CuPy does not expose, or not cheaply enough."""
+
+from libc.stdlib cimport calloc, free
+from libc.string cimport memset
+from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
+
+from fuselt._errors import FuseltError, LibraryNotFoundError
+from fuselt._libraries import require_gpu
+
+cdef extern from *:
+    """
+    #define store_flag(flag, value) __atomic_store_n(flag, value, __ATOMIC_SEQ_CST)
+    #define load_flag(flag) __atomic_load_n(flag, __ATOMIC_SEQ_CST)
+    """
+    void store_flag(int* flag, int value) nogil
+    int load_flag(int* flag) nogil
+
+cdef enum:
+    NOT_READY = 600
+    CAPTURE_ACTIVE = 1
+    CAPTURE_INVALIDATED = 2
+    CAPTURE_MODE_RELAXED = 2
+    PROGRAMMATIC_STREAM_SERIALIZATION = 6
+    USER_OBJECT_NO_DESTRUCTOR_SYNC = 1
+    GRAPH_USER_OBJECT_MOVE = 1
+
+cdef struct LaunchAttribute:  # CUlaunchAttribute
+    int id
+    int padding
+    int value[16]
+
+cdef struct LaunchConfig:  # CUlaunchConfig
+    LaunchShape shape
+    unsigned shared_bytes
+    size_t stream
+    LaunchAttribute* attributes
+    unsigned attribute_count
+
+ctypedef void (*Destructor)(void*) noexcept nogil
+
+cdef struct Api:
+    int (*cuGetErrorName)(int, const char**) noexcept nogil
+    int (*cuCtxGetDevice)(int*) noexcept nogil
+    int (*cuCtxSetCurrent)(void*) noexcept nogil
+    int (*cuDevicePrimaryCtxRetain)(void**, int) noexcept nogil
+    int (*cuModuleLoadData)(void**, const void*) noexcept nogil
+    int (*cuModuleGetFunction)(void**, void*, const char*) noexcept nogil
+    int (*cuLaunchKernelEx)(const LaunchConfig*, void*, void**, void**) noexcept nogil
+    int (*cuStreamQuery)(size_t) noexcept nogil
+    int (*cuStreamIsCapturing)(size_t, int*) noexcept nogil
+    int (*cuStreamGetCaptureInfo_v2)(
+        size_t, int*, unsigned long long*, void**, void*, void*) noexcept nogil
+    int (*cuThreadExchangeStreamCaptureMode)(int*) noexcept nogil
+    int (*cuUserObjectCreate)(void**, void*, Destructor, unsigned, unsigned) noexcept nogil
+    int (*cuGraphRetainUserObject)(void*, void*, unsigned, unsigned) noexcept nogil
+
+cdef Api api
+cdef bint loaded = False
+cdef int graph_ended = 0
+
+
+cdef int find(void* library, const char* name, void* destination) except -1:
+    cdef void* function = dlsym(library, name)
+    if function == NULL:
+        raise LibraryNotFoundError(
+            f"the NVIDIA driver has no {name.decode()}; install a driver for CUDA 12 or later"
+        )
+    (<void**>destination)[0] = function
+    return 0
+
+
+cdef int load() except -1:
+    global loaded
+    require_gpu()
+    cdef void* library = dlopen("libcuda.so.1", RTLD_NOW)
+    if library == NULL:
+        raise LibraryNotFoundError("libcuda.so.1 cannot be loaded; install the NVIDIA driver")
+    find(library, "cuGetErrorName", &api.cuGetErrorName)
+    find(library, "cuCtxGetDevice", &api.cuCtxGetDevice)
+    find(library, "cuCtxSetCurrent", &api.cuCtxSetCurrent)
+    find(library, "cuDevicePrimaryCtxRetain", &api.cuDevicePrimaryCtxRetain)
+    find(library, "cuModuleLoadData", &api.cuModuleLoadData)
+    find(library, "cuModuleGetFunction", &api.cuModuleGetFunction)
+    find(library, "cuLaunchKernelEx", &api.cuLaunchKernelEx)
+    find(library, "cuStreamQuery", &api.cuStreamQuery)
+    find(library, "cuStreamIsCapturing", &api.cuStreamIsCapturing)
+    find(library, "cuStreamGetCaptureInfo_v2", &api.cuStreamGetCaptureInfo_v2)
+    find(library, "cuThreadExchangeStreamCaptureMode", &api.cuThreadExchangeStreamCaptureMode)
+    find(library, "cuUserObjectCreate", &api.cuUserObjectCreate)
+    find(library, "cuGraphRetainUserObject", &api.cuGraphRetainUserObject)
+    loaded = True
+    return 0
+
+
+cdef int check(int status, str call) except -1:
+    cdef const char* name = NULL
+    if status == 0:
+        return 0
+    api.cuGetErrorName(status, &name)
+    raise FuseltError(f"{call} failed with {name.decode() if name != NULL else status}")
+
+
+cdef int current_device() except -1:
+    """Return the current device, first giving a new thread the context that CuPy would."""
+    cdef int device
+    cdef void* context
+    if not loaded:
+        load()
+    if api.cuCtxGetDevice(&device) != 0:
+        import cupy
+        device = cupy.cuda.runtime.getDevice()
+        check(api.cuDevicePrimaryCtxRetain(&context, device), "cuDevicePrimaryCtxRetain")
+        check(api.cuCtxSetCurrent(context), "cuCtxSetCurrent")
+    return device
+
+
+def load_function(bytes code, str name):
+    """Load machine code into the current context for good, and return one function's address."""
+    cdef const char* image = code
+    cdef void* module
+    cdef void* function
+    cdef int status
+    current_device()
+    with nogil:
+        status = api.cuModuleLoadData(&module, image)
+    check(status, "cuModuleLoadData")
+    check(api.cuModuleGetFunction(&function, module, name.encode()), "cuModuleGetFunction")
+    return <size_t>function
+
+
+cdef int launch_kernel(
+    void* function, const LaunchShape* shape, void* arguments, size_t stream, bint early
+) except -1:
+    """Launch a kernel of one parameter. `early` lets it start while its predecessor drains."""
+    cdef LaunchAttribute attribute
+    cdef LaunchConfig config
+    cdef int status
+    memset(&attribute, 0, sizeof(attribute))
+    attribute.id = PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value[0] = 1
+    config.shape = shape[0]
+    config.shared_bytes = 0
+    config.stream = stream
+    config.attributes = &attribute
+    config.attribute_count = early
+    with nogil:
+        status = api.cuLaunchKernelEx(&config, function, &arguments, NULL)
+    return check(status, "cuLaunchKernelEx")
+
+
+cpdef bint is_capturing(size_t stream) except -1:
+    """Say whether work on `stream` is being recorded into a graph."""
+    cdef int state
+    if not loaded:
+        load()
+    return api.cuStreamIsCapturing(stream, &state) == 0 and state == CAPTURE_ACTIVE
+
+
+def is_intact(size_t stream):
+    """Say whether the context, and any capture on `stream`, can take more work."""
+    cdef int state
+    if api.cuStreamIsCapturing(stream, &state) != 0 or state == CAPTURE_INVALIDATED:
+        return False
+    return state == CAPTURE_ACTIVE or api.cuStreamQuery(stream) in (0, NOT_READY)
+
+
+cdef class RelaxedCapture:
+    """Inside a `with` block, allocations and set-up by this thread spoil no capture."""
+
+    cdef int mode
+
+    def __enter__(self):
+        current_device()
+        self.mode = CAPTURE_MODE_RELAXED
+        self.exchange()
+
+    def __exit__(self, *exception):
+        self.exchange()
+
+    cdef int exchange(self) except -1:
+        cdef int status = api.cuThreadExchangeStreamCaptureMode(&self.mode)
+        return check(status, "cuThreadExchangeStreamCaptureMode")
+
+
+cdef void* capture_of(size_t stream, unsigned long long* identifier) except? NULL:
+    cdef int state
+    cdef void* graph = NULL
+    cdef int status = api.cuStreamGetCaptureInfo_v2(stream, &state, identifier, &graph, NULL, NULL)
+    check(status, "cuStreamGetCaptureInfo")
+    return graph
+
+
+def capture_id(size_t stream):
+    """Return the number, unique in this process, of the capture that `stream` is in."""
+    cdef unsigned long long identifier
+    capture_of(stream, &identifier)
+    return identifier
+
+
+cdef void note_graph_end(void* flag) noexcept nogil:
+    # The driver calls this on a thread of its own, where neither CUDA nor Python may be used.
+    store_flag(<int*>flag, 1)
+    store_flag(&graph_ended, 1)
+
+
+cdef bint any_graph_ended() noexcept:
+    """Say whether a watched graph has ended since the last time that this was asked."""
+    if not load_flag(&graph_ended):
+        return False
+    store_flag(&graph_ended, 0)
+    return True
+
+
+cdef class GraphWatch:
+    """Tells when the graph that `stream` is capturing, and all made from it, are gone."""
+
+    cdef int* flag
+
+    def __init__(self, size_t stream):
+        cdef unsigned long long identifier
+        cdef void* graph = capture_of(stream, &identifier)
+        cdef void* reference
+        self.flag = <int*>calloc(1, sizeof(int))
+        if self.flag == NULL:
+            raise MemoryError
+        cdef int status = api.cuUserObjectCreate(
+            &reference, self.flag, note_graph_end, 1, USER_OBJECT_NO_DESTRUCTOR_SYNC
+        )
+        check(status, "cuUserObjectCreate")
+        status = api.cuGraphRetainUserObject(graph, reference, 1, GRAPH_USER_OBJECT_MOVE)
+        check(status, "cuGraphRetainUserObject")
+
+    def __dealloc__(self):
+        if self.flag != NULL and load_flag(self.flag):  # else the driver may yet write to it
+            free(self.flag)
+
+    @property
+    def ended(self):
+        return bool(load_flag(self.flag))

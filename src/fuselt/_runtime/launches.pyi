@@ -1,0 +1,6 @@
+from fuselt._planning.plan import Step
+from fuselt._runtime.device import Device
+
+class Launch: ...
+
+def launch_for(step: Step, device: Device) -> Launch: ...

@@ -1,0 +1,35 @@
+"""Ordering the use of prepared arrays after the work, on whichever stream, that fills them."""
+
+from typing import Any
+
+from fuselt._runtime.driver import RelaxedCapture, is_capturing
+
+
+class Readiness:
+    """Marks the work queued on the current stream so far. It must not be capturing."""
+
+    def __init__(self) -> None:
+        import cupy
+
+        self._event: Any = cupy.cuda.Event(disable_timing=True)
+        self._event.record()
+
+    def order(self) -> bool:
+        """Make the current stream's work follow the mark; say whether it is passed for good."""
+        import cupy
+
+        stream = cupy.cuda.get_current_stream()
+        with RelaxedCapture():
+            if is_capturing(stream.ptr):
+                self._event.synchronize()  # a capture cannot wait for what is outside it
+            if self._event.done:
+                return True
+        stream.wait_event(self._event)
+        return False
+
+
+def capturing_now() -> bool:
+    """Say whether the current stream is capturing."""
+    import cupy
+
+    return is_capturing(cupy.cuda.get_current_stream().ptr)

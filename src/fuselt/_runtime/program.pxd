@@ -1,0 +1,17 @@
+from libc.stdint cimport int64_t
+
+from fuselt._runtime.launches cimport Frame
+
+
+cdef class Program:
+    cdef readonly object plan
+    cdef tuple launches
+    cdef object allocate
+    cdef size_t scratch_bytes, total_bytes
+    cdef int64_t latest_rows
+    cdef set served_rows
+
+    cpdef int load(self) except -1
+    cpdef bint serves(self, int64_t rows) except -1
+    cdef int run(self, Frame* frame) except -1
+    cdef int run_in(self, Frame* frame, size_t memory) except -1

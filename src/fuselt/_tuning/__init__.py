@@ -1,0 +1,1 @@
+"""Autotuning: timing the candidates for a problem, and keeping the choices."""

@@ -1,0 +1,58 @@
+"""The planner's source of tuned choices: the store, or else the tuner."""
+
+import logging
+import threading
+
+from fuselt._options import Options
+from fuselt._planning.builder import Choice
+from fuselt._planning.plan import Target
+from fuselt._planning.problem import Problem
+from fuselt._runtime.device import Device
+from fuselt._tuning.profile import options_key, profile_of
+from fuselt._tuning.store import store_for
+from fuselt._tuning.tuner import tune
+
+_log = logging.getLogger("fuselt.tuning")
+_one_at_a_time = threading.Lock()  # two tuners would spoil each other's timings
+
+
+def section_of(target: Target, options: Options) -> str:
+    """Name the part of the tuning file whose choices hold here."""
+    gpu = "{} sm_{}{}".format(target.name, *target.capability)
+    version = ".".join(map(str, target.cublas_version))
+    return f"{gpu} x{target.multiprocessors} | cuBLAS {version} | {options_key(options)}"
+
+
+class Chooser:
+    """Answers for the products of one plan."""
+
+    def __init__(self, device: Device, options: Options, *, may_tune: bool) -> None:
+        self._device, self._options, self._may_tune = device, options, may_tune
+        self.has_tuned = False
+        self.postponed = False  # tuning was asked for, but could not be done now
+
+    def __call__(self, problem: Problem) -> Choice:
+        """Return the stored choice, a newly timed one, or the one that leaves all to the rules."""
+        options = self._options
+        store, section = store_for(options.tuning_cache), section_of(self._device.target, options)
+        if not options.autotune and (options.tuning_cache is None or not store.has(section)):
+            return Choice()
+        profile = profile_of(problem)
+        choice = store.get(section, profile.key)
+        if choice is not None or not options.autotune:
+            return choice or Choice()
+        if not self._may_tune:
+            self.postponed = True
+            return Choice()
+        with _one_at_a_time:
+            choice = store.get(section, profile.key)
+            if choice is None:
+                try:
+                    choice = tune(self._device, options, profile.problem)
+                except MemoryError:
+                    _log.info("no memory to tune %s", profile.key)
+                    return Choice()
+                _log.info("tuned %s: %s", profile.key, choice)
+                store.put(section, profile.key, choice)
+                self.has_tuned = True
+        return choice

@@ -1,0 +1,138 @@
+"""The tuning file: versioned JSON, written atomically under a lock that processes share.
+
+{"format": "fuselt-tuning", "version": 1,
+ "choices": {"<GPU> | cuBLAS <version> | <options>": {"<problem>": {<Choice>}}}}
+"""
+
+import fcntl
+import json
+import threading
+import warnings
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from fuselt._files import write_atomically
+from fuselt._planning.builder import Choice
+
+FILE_NAME = "tuning.json"
+FORMAT, VERSION = "fuselt-tuning", 1
+_ROUTES = (None, "skinny", "padded", "unpadded")
+_ALGORITHM_BYTES = 64
+
+
+class _UnusableFileError(Exception):
+    """The file is not one that this release can read, or may overwrite."""
+
+
+def _encode(choice: Choice) -> dict[str, Any]:
+    return choice._asdict() | {"algorithm": choice.algorithm and choice.algorithm.hex()}
+
+
+def _decode(record: Any) -> Choice | None:
+    """Return the choice in a record, or None if it is damaged."""
+    try:
+        route, fuse, text = record["route"], record["fuse_activation"], record["algorithm"]
+        algorithm = None if text is None else bytes.fromhex(text)
+    except (KeyError, TypeError, ValueError):
+        return None
+    is_whole = algorithm is None or len(algorithm) == _ALGORITHM_BYTES
+    return (
+        Choice(route, fuse, algorithm)
+        if route in _ROUTES and isinstance(fuse, bool) and is_whole
+        else None
+    )
+
+
+class Store:
+    """The choices of one folder, or of this process alone if that is None."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.path = None if folder is None else folder / FILE_NAME
+        self._lock = threading.Lock()
+        self._has_warned = False
+        self._unsaved: dict[tuple[str, str], Choice] = {}
+        self._sections: dict[str, Any] = {}
+        self._stamp: tuple[int, ...] | None = None
+
+    def get(self, section: str, key: str) -> Choice | None:
+        """Return the choice for a problem, looking again at a file that has changed."""
+        with self._lock:
+            if (section, key) in self._unsaved:
+                return self._unsaved[section, key]
+            self._refresh()
+            return _decode(self._sections.get(section, {}).get(key))
+
+    def has(self, section: str) -> bool:
+        """Say whether any choice is known for this GPU, library and options."""
+        with self._lock:
+            self._refresh()
+            return section in self._sections or any(known == section for known, _ in self._unsaved)
+
+    def put(self, section: str, key: str, choice: Choice) -> None:
+        """Add a choice to the file, or keep it in memory if the file cannot take it."""
+        with self._lock:
+            self._unsaved[section, key] = choice
+            if self.path is None:
+                return
+            try:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                with self.path.with_suffix(".lock").open("a") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    sections = _read(self.path)
+                    if self.path.exists() and not self.path.stat().st_mode & 0o222:
+                        raise _UnusableFileError("it is read-only")
+                    sections.setdefault(section, {})[key] = _encode(choice)
+                    document = {"format": FORMAT, "version": VERSION, "choices": sections}
+                    write_atomically(self.path, json.dumps(document, indent=1).encode() + b"\n")
+            except (OSError, _UnusableFileError) as error:
+                self._warn(f"tuned choices are not saved to {self.path}: {error}")
+            else:
+                del self._unsaved[section, key]
+
+    def _refresh(self) -> None:
+        if self.path is None:
+            return
+        try:
+            status = self.path.stat()
+        except OSError:
+            self._sections, self._stamp = {}, None
+            return
+        stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
+        if stamp != self._stamp:
+            self._sections, self._stamp = {}, stamp
+            try:
+                self._sections = _read(self.path)
+            except (OSError, _UnusableFileError) as error:
+                self._warn(f"the tuning file {self.path} is ignored and left as it is: {error}")
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (ValueError, RecursionError):
+        raise _UnusableFileError("it is not valid JSON; delete it to start afresh") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise _UnusableFileError("it is not fuselt's; set tuning_cache to another folder")
+    if document.get("version") != VERSION:
+        raise _UnusableFileError(
+            f"it has format version {document.get('version')!r} and this release reads {VERSION}; "
+            "upgrade fuselt, or set tuning_cache to another folder"
+        )
+    sections = document.get("choices")
+    if not isinstance(sections, dict) or not all(isinstance(s, dict) for s in sections.values()):
+        raise _UnusableFileError("its choices are damaged; delete it to start afresh")
+    return sections
+
+
+@lru_cache(maxsize=16)
+def store_for(folder: Path | None) -> Store:
+    """Return the store of a folder."""
+    return Store(folder)
