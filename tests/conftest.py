@@ -10,7 +10,7 @@ import time
 import hypothesis
 import pytest
 
-from fuselt._options import Options, get_options, set_options
+import fuselt
 
 pytest.register_assert_rewrite("support")
 
@@ -33,8 +33,8 @@ def isolate_environment():
     """Give this process and its children the default options and a throwaway tuning cache."""
     folder = tempfile.mkdtemp(prefix="fuselt-tuning-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    defaults = dataclasses.asdict(Options(tuning_cache=folder))
-    set_options(**defaults)
+    defaults = dataclasses.asdict(fuselt.Options(tuning_cache=folder))
+    fuselt.set_options(**defaults)
     for name in ("CUPY_TF32", *(f"FUSELT_{option.upper()}" for option in defaults)):
         os.environ.pop(name, None)
     os.environ["FUSELT_TUNING_CACHE"] = folder
@@ -141,6 +141,6 @@ def backend(request):
 @pytest.fixture
 def restore_options():
     """Undo the test's `set_options`."""
-    before = get_options()
+    before = fuselt.get_options()
     yield
-    set_options(**dataclasses.asdict(before))
+    fuselt.set_options(**dataclasses.asdict(before))

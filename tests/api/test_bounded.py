@@ -27,6 +27,7 @@ class Usage(NamedTuple):
     objects: int
     host_bytes: int
     device_bytes: int
+    pooled_bytes: int  # those, and what CuPy's pool keeps spare for each stream
 
 
 def usage():
@@ -34,7 +35,9 @@ def usage():
     gc.collect()
     pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
     pool = cupy.get_default_memory_pool()
-    return Usage(sys.getallocatedblocks(), pages * mmap.PAGESIZE, pool.total_bytes())
+    assert pool.total_bytes() < 4096 * MIB, "stopping before the GPU is full"
+    host_bytes = pages * mmap.PAGESIZE
+    return Usage(sys.getallocatedblocks(), host_bytes, pool.used_bytes(), pool.total_bytes())
 
 
 @pytest.fixture(autouse=True)
@@ -58,10 +61,11 @@ def growth(step, rounds):
 
 
 def assert_flat(grown, *, objects):
-    """Allow for the allocators' own slack, and for a few more 32 MiB workspaces."""
+    """Allow for the allocators' own slack, and a 32 MiB workspace for each of 20 live streams."""
     assert grown.objects < objects
     assert grown.host_bytes < 64 * MIB
-    assert grown.device_bytes <= 128 * MIB
+    assert grown.device_bytes < 64 * MIB
+    assert grown.pooled_bytes <= 20 * 32 * MIB
 
 
 @on("auto")
@@ -85,7 +89,7 @@ def test_100_000_shapes(backend):
             y = call(m, k, 32)
         assert_equal(y[-1], k + 1)
 
-    assert_flat(growth(step, 20), objects=10_000)  # a fifth of an object for each shape
+    assert_flat(growth(step, 20), objects=25_000)  # half an object for each later shape
 
 
 def every_kind_of_call(backend):

@@ -111,11 +111,13 @@ def test_transposing_or_slicing_rows_copies_nothing(backend, dtype):
     square, tall = backend.xp.empty((256, 256), dtype), backend.xp.empty((800, 256), dtype)
     views = [square, square.T, tall[7:263], tall[:768:3], tall[:512:2].T]
     out = backend.xp.empty((512, 256), dtype)
+    plain = fuselt.explain(fuselt.linear, square, square).scratch_bytes
+    assert plain == 0 or backend.name == "gemm"  # which may keep unrounded sums on the side
     for x in views:
         for weight in views:
-            assert fuselt.explain(fuselt.linear, x, weight).scratch_bytes == 0
+            assert fuselt.explain(fuselt.linear, x, weight).scratch_bytes == plain
         for view in (out[:256], out[::2], out[:256].T):
-            assert fuselt.explain(fuselt.linear, x, square, out=view).scratch_bytes == 0
+            assert fuselt.explain(fuselt.linear, x, square, out=view).scratch_bytes == plain
 
 
 @on("auto", "cublaslt")

@@ -32,7 +32,7 @@ def test_a_layer(backend, dtype, activation):
     for b in (bias, None):
         original = fuselt.Linear(weight, b, activation=activation)
         y, copy = original(x), round_trip(original)
-        assert (copy.in_features, copy.out_features) == (33, 54)
+        assert (copy.in_features, copy.out_features) == (33, original.out_features)
         assert (copy.dtype, copy.activation) == (dtype, activation)
         assert same_bits(copy(x), y)
 

@@ -129,9 +129,9 @@ def test_the_bias_is_added_before_rounding(backend, dtype, name, per):
     require_format(backend, name)
     scale = np.ones(32 if per == "row" else ())
     codes = np.zeros((32, 80))
-    codes[:, :64], codes[:, -1] = 64, 1
+    codes[:, :64], codes[:, -1] = 32, 1  # sums to 2049, which both half types round
     x, weight = (from_codes(backend, c, scale, name, dtype) for c in (np.ones((32, 80)), codes))
-    bias = backend.put(np.full(32, -4096, dtype))
+    bias = backend.put(np.full(32, -2048, dtype))
     assert_equal(fuselt.linear(x, weight, bias), 1)
     assert_equal(fuselt.linear(x, weight, bias, activation="leaky_relu"), 1)
 

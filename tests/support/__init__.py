@@ -3,6 +3,7 @@
 `backends` and `arrays` let one test body run on NumPy and on CuPy. `data` makes operands.
 `activations`, `bounds` and `expected` say in float64 what a call must give, and within what error.
 `checks` makes a call and compares. `gpu` and `processes` hold streams, graphs and subprocesses.
+`cases` draws random calls, `jobs` names fixed ones, and `quantized` knows the 8-bit formats.
 """
 
 from support.activations import ACTIVATIONS, GATED, POINTWISE
