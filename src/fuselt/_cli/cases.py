@@ -1,0 +1,104 @@
+"""The self-test's layers: one for each route of the planner, and a trigger for each defect."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuselt._cli.layers import Operands, normal_operands
+from fuselt._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+
+
+@dataclass(frozen=True)
+class Case:
+    """A layer. With any data but the normal ones, every sum is exact and so must the result be."""
+
+    name: str  # for a trigger, that of the defect
+    shape: tuple[int, int, int]
+    dtype: DType
+    activation: str | None
+    data: Callable[[int, int, int, DType], Operands] = normal_operands
+    bias_offset: int = 0  # elements between the start of its memory and the bias
+    x_pitch: int = 0  # bytes from one row of x to the next, if they are not adjacent
+    bias_as_residual: bool = False
+    is_captured: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} ({'x'.join(map(str, self.shape))} {self.dtype})"
+
+
+def _small_integers(m: int, k: int, n: int, dtype: DType) -> Operands:
+    generator = np.random.default_rng(0)
+    x, weight, bias = (
+        generator.integers(-1, 2, shape).astype(np.float32).astype(dtype)
+        for shape in ((m, k), (n, k), (n,))
+    )
+    return x, weight, bias
+
+
+def _weight_by_columns(m: int, k: int, n: int, dtype: DType) -> Operands:
+    x, weight, bias = _small_integers(m, k, n, dtype)
+    return x, np.asfortranarray(weight), bias
+
+
+def _with_nan(m: int, k: int, n: int, dtype: DType) -> Operands:
+    x, weight, bias = _small_integers(m, k, n, dtype)
+    x[0, 0] = np.nan
+    return x, weight, bias
+
+
+def _only_the_ends(m: int, k: int, n: int, dtype: DType) -> Operands:
+    x = np.zeros((m, k), dtype)
+    x[:, :8] = x[:, -8:] = 1
+    return x, np.ones((n, k), dtype), np.zeros(n, dtype)
+
+
+def _huge_halves(m: int, k: int, n: int, dtype: DType) -> Operands:
+    """Return sums of 0, whose parts overflow float16."""
+    weight = np.ones((n, k), dtype)
+    weight[:, k // 2 :] = -1
+    return np.full((m, k), 32768, dtype), weight, np.zeros(n, dtype)
+
+
+def _cancelled_by_bias(m: int, k: int, n: int, dtype: DType) -> Operands:
+    """Return sums of 4097, which a half type rounds to 4096, and a bias that leaves the 1."""
+    weight = np.full((n, k), 4096 / k, dtype)
+    weight[:, 0] = 4096 / k + 1
+    return np.ones((m, k), dtype), weight, np.full(n, -4096, dtype)
+
+
+def _cancelled_by_tail(m: int, k: int, n: int, dtype: DType) -> Operands:
+    """Return sums that rise to 4097 and then fall to 1."""
+    weight = np.full((n, k), 8192 / k, dtype)
+    weight[:, k // 2 :] = -8192 / k
+    weight[:, 0] = 8192 / k + 1
+    return np.ones((m, k), dtype), weight, np.zeros(n, dtype)
+
+
+CASES = (
+    Case("fused", (256, 512, 384), FLOAT16, "relu"),
+    Case("fused", (256, 512, 384), BFLOAT16, "gelu_tanh"),
+    Case("fused", (256, 512, 384), FLOAT32, "relu"),
+    Case("one extra pass", (256, 512, 384), FLOAT32, "gelu"),
+    Case("gated", (256, 512, 384), FLOAT16, "swiglu"),
+    Case("transposed weight", (96, 200, 136), FLOAT16, "relu", _weight_by_columns),
+    Case("odd sizes", (33, 67, 35), FLOAT16, "relu", _small_integers),
+    Case("padded", (2048, 1001, 1023), FLOAT16, "relu", _small_integers),
+    Case("few rows", (1, 1024, 1024), FLOAT16, "relu", _small_integers),
+    Case("few rows", (3, 1024, 768), FLOAT32, "relu", _small_integers),
+    Case("few terms", (4096, 4, 64), FLOAT32, "relu", _small_integers),
+    Case("short odd sums", (4096, 60, 64), FLOAT16, "relu", _small_integers),
+    Case("split-k-tail", (1, 11528, 8), FLOAT16, None, _only_the_ends),
+    Case("split-k-tail", (24, 14088, 32), FLOAT16, None, _only_the_ends),
+    Case("wide-stride", (2, 64, 32), FLOAT16, None, _small_integers, x_pitch=2**31),
+    Case("narrow-partial-sums", (32, 32768, 32), FLOAT16, None, _huge_halves),
+    Case("relu-loses-nan", (4096, 63, 256), FLOAT16, "relu", _with_nan),
+    Case("relu-loses-nan", (8, 1, 8), FLOAT16, "relu", _with_nan),
+    Case("late-bias", (32, 32768, 32), FLOAT16, None, _cancelled_by_bias),
+    Case("coarse-gelu", (64, 128, 96), FLOAT64, "gelu_tanh"),
+    Case("wide-operand", (33, 64, 32), FLOAT16, None, _small_integers, x_pitch=2**27),
+    Case("unaligned-bias", (40, 64, 48), FLOAT16, None, _small_integers, bias_offset=1),
+    Case("query-in-capture", (72, 264, 152), FLOAT16, "relu", _small_integers, is_captured=True),
+    Case("gemm-rounds-early", (32, 32768, 32), FLOAT16, None, _cancelled_by_tail),
+    Case("broadcast-c", (40, 64, 48), FLOAT16, None, _small_integers, bias_as_residual=True),
+)

@@ -1,0 +1,151 @@
+"""`fuselt check`: every case on every backend, against float64."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+import fuselt
+from fuselt import lt
+from fuselt._cli.cases import CASES, Case
+from fuselt._cli.layers import Operands, error_of, in_float64, normal_operands, tolerance
+from fuselt._cli.machine import current_gpu
+from fuselt._cli.output import Report, dotted, progress, table
+from fuselt._dtypes import Array
+
+_ON_A_GPU = ("auto", "cublaslt", "gemm", "reference")  # `auto` is the only way to `skinny`
+_UNWRITTEN = -7777  # fills `out`, since recycled memory may already hold the answer
+
+
+class Outcome(NamedTuple):
+    """How one case went under one setting of `backend`."""
+
+    case: str
+    backend: str
+    status: Literal["ok", "wrong", "failed", "skipped"]
+    ran_on: str | None = None
+    error: float | None = None  # None if it is not finite, which JSON cannot say
+    detail: str = ""
+
+
+def _upload(case: Case, operands: Operands) -> Operands:
+    """Place the operands on the GPU as the case asks, by copies alone: those compile nothing."""
+    import cupy
+
+    x, weight, bias = operands
+    shifted = cupy.asarray(np.pad(bias, (case.bias_offset, 0)))[case.bias_offset :]
+    if not case.x_pitch:
+        return cupy.asarray(x), cupy.asarray(weight), shifted
+    memory = cupy.cuda.alloc((len(x) - 1) * case.x_pitch + x[0].nbytes)
+    spread = cupy.ndarray(x.shape, x.dtype, memory, (case.x_pitch, x.itemsize))
+    for index, row in enumerate(x):
+        spread[index].set(row)
+    return spread, cupy.asarray(weight), shifted
+
+
+def _through_a_graph(call: Callable[[], object]) -> None:
+    import cupy
+
+    cupy.cuda.get_current_stream().synchronize()  # the uploads
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        try:
+            call()
+        finally:
+            graph = stream.end_capture()
+        graph.launch(stream)
+        stream.synchronize()
+
+
+def _compute(case: Case, operands: Operands, out: Array, *, on_gpu: bool) -> tuple[Array, str]:
+    """Return the result as a NumPy array, and the backend that computed it."""
+    if on_gpu:
+        import cupy
+
+        operands, out = _upload(case, operands), cupy.asarray(out)
+    x, weight, bias = operands
+    keywords = {"activation": case.activation, "out": out}
+    keywords["residual" if case.bias_as_residual else "bias"] = bias
+    if on_gpu and case.is_captured:
+        _through_a_graph(lambda: fuselt.linear(x, weight, **keywords))
+    else:
+        fuselt.linear(x, weight, **keywords)
+    ran_on = fuselt.explain(fuselt.linear, x, weight, **keywords).backend
+    return out.get() if on_gpu else out, ran_on
+
+
+def _outcome(case: Case, backend: str, operands: Operands, expected: Array) -> Outcome:
+    # The user's precision options would change what is right; the tuned choices must not.
+    options = fuselt.Options(fallback="silent", tuning_cache=fuselt.get_options().tuning_cache)
+    forced = {} if backend == "host" else {"backend": backend}
+    out = np.full(expected.shape, _UNWRITTEN, case.dtype)
+    try:
+        with fuselt.options(**dataclasses.asdict(options) | forced):
+            result, ran_on = _compute(case, operands, out, on_gpu=backend != "host")
+    except MemoryError as error:
+        return Outcome(str(case), backend, "skipped", detail=str(error))
+    except fuselt.LibraryNotFoundError:
+        raise
+    except (fuselt.FuseltError, RuntimeError) as error:  # CuPy's errors are the latter
+        may_refuse = isinstance(error, fuselt.UnsupportedError) and backend in ("cublaslt", "gemm")
+        return Outcome(str(case), backend, "skipped" if may_refuse else "failed", detail=str(error))
+
+    limit = tolerance(case.dtype, case.shape[1]) if case.data is normal_operands else 0.0
+    found = error_of(result, expected)
+    outcome = Outcome(str(case), backend, "ok", ran_on, found if math.isfinite(found) else None)
+    if found <= limit:
+        return outcome
+    return outcome._replace(status="wrong", detail=f"the error is {found:.1e}, over {limit:.1e}")
+
+
+def _outcomes(backends: Sequence[str]) -> Iterator[Outcome]:
+    with progress(len(CASES) * len(backends)) as advance:
+        for case in CASES:
+            operands = case.data(*case.shape, case.dtype)
+            expected = in_float64(operands, case.activation)
+            for backend in backends:
+                advance(f"{case} on {backend}")
+                yield _outcome(case, backend, operands, expected)
+
+
+def run() -> Report:
+    """Test every backend that can run here."""
+    gpu = why_not = None
+    try:
+        gpu = current_gpu()
+    except fuselt.LibraryNotFoundError as error:
+        why_not = str(error)
+    if gpu:
+        backends, lines = [*_ON_A_GPU, "host"], [f"{gpu}, cuBLAS {dotted(lt.version())}"]
+    else:
+        backends, lines = ["host"], [f"Only the host backend is checked. {why_not}"]
+    outcomes = list(_outcomes(backends))
+    passed = all(outcome.status in ("ok", "skipped") for outcome in outcomes)
+    record = {
+        "passed": passed,
+        "gpu": gpu and gpu._asdict(),
+        "why_no_gpu": why_not,
+        "results": [outcome._asdict() for outcome in outcomes],
+    }
+    return Report(record, "\n".join([*lines, "", *_lines(backends, outcomes)]), passed)
+
+
+def _cell(outcome: Outcome) -> str:
+    if outcome.status == "ok":
+        return "ok" if outcome.ran_on == outcome.backend else f"ok ({outcome.ran_on})"
+    return outcome.status if outcome.status == "skipped" else outcome.status.upper()
+
+
+def _lines(backends: Sequence[str], outcomes: Sequence[Outcome]) -> Iterator[str]:
+    rows: dict[str, list[str]] = {}
+    for outcome in outcomes:
+        rows.setdefault(outcome.case, [outcome.case]).append(_cell(outcome))
+    yield from table([["", *backends], *rows.values()])
+    yield ""
+    for outcome in outcomes:
+        if outcome.detail:
+            yield f"{outcome.case} on {outcome.backend}: {outcome.status}: {outcome.detail}"
+    statuses = [outcome.status for outcome in outcomes]
+    yield ", ".join(f"{statuses.count(s)} {s}" for s in ("ok", "wrong", "failed", "skipped"))

@@ -1,0 +1,123 @@
+"""`fuselt info`: what is installed and in force here. What is missing is reported, not raised."""
+
+import dataclasses
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fuselt
+from fuselt import _libraries, lt
+from fuselt._cli.machine import Gpu, current_gpu
+from fuselt._cli.output import Report, dotted, table
+from fuselt._errors import FuseltError
+from fuselt._files import cache_folder
+from fuselt._kernels.compiler import nvrtc_version
+from fuselt._options import Options, get_options
+from fuselt._planning.defects import DEFECTS
+from fuselt._planning.plan import Target
+from fuselt._tuning.chooser import section_of
+from fuselt._tuning.store import Store
+
+# cuBLAS is loaded from beside cuBLASLt, so they share a version.
+_CUDA_LIBRARIES = {"cublasLt": lt.version, "cublas": lt.version, "nvrtc": nvrtc_version}
+
+
+@contextmanager
+def _noted_in(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except FuseltError as error:
+        if str(error) not in problems:  # a missing CuPy fails every look-up in the same words
+            problems.append(str(error))
+
+
+def _package(module: Any) -> dict[str, str]:
+    return {"version": module.__version__, "path": str(Path(module.__file__).parent)}
+
+
+def _software(problems: list[str]) -> dict[str, dict[str, str] | None]:
+    found: dict[str, dict[str, str] | None] = {"fuselt": _package(fuselt), "numpy": _package(np)}
+    found |= dict.fromkeys(("cupy", *_CUDA_LIBRARIES))
+    with _noted_in(problems):
+        _libraries.cuda_major()  # raises, with the remedy, unless CuPy is usable
+        import cupy
+
+        found["cupy"] = _package(cupy)
+    for name, version in _CUDA_LIBRARIES.items():
+        with _noted_in(problems):
+            found[name] = {"path": _libraries.load(name).path, "version": dotted(version())}
+    return found
+
+
+def _tuning(options: Options, target: Target | None, problems: list[str]) -> dict[str, Any] | None:
+    store = Store(options.tuning_cache)
+    if store.path is None:
+        return None
+    with warnings.catch_warnings(record=True, action="always") as complaints:
+        has_choices = store.has(section_of(target, options) if target else "")
+    problems += (str(complaint.message) for complaint in complaints or ())
+    return {"path": str(store.path), "has_choices_for_here": has_choices}
+
+
+def run() -> Report:
+    """Describe the GPU, the software, the options, the caches and the defects that apply."""
+    problems: list[str] = []
+    options, software = get_options(), _software(problems)
+    gpu = target = None
+    with _noted_in(problems):
+        gpu = current_gpu()
+        target = Target(gpu.name, gpu.capability, gpu.multiprocessors, lt.version())
+    record = {
+        "gpu": gpu and gpu._asdict(),
+        "python": platform.python_version(),
+        "software": software,
+        "options": dataclasses.asdict(options)
+        | {"tuning_cache": options.tuning_cache and str(options.tuning_cache)},
+        "tuning_file": _tuning(options, target, problems),
+        "kernel_cache": str(cache_folder() / "kernels"),
+        "defects": [
+            {
+                "name": defect.name,
+                "description": defect.description,
+                "source": defect.source,
+                "applies": target and defect.affects(target),
+            }
+            for defect in DEFECTS
+        ],
+        "problems": problems,
+    }
+    return Report(record, "\n".join(_lines(record, gpu)))
+
+
+def _lines(record: dict[str, Any], gpu: Gpu | None) -> Iterator[str]:
+    yield f"GPU: {gpu or 'none, so only NumPy arrays can be used'}"
+    yield from (f"Problem: {problem}" for problem in record["problems"])
+
+    yield f"\nSoftware, on Python {record['python']}"
+    software = [
+        (name, *((found["version"], found["path"]) if found else ("not found", "")))
+        for name, found in record["software"].items()
+    ]
+    yield from table(software, "  ")
+
+    yield "\nOptions"
+    yield from table([(name, str(value)) for name, value in record["options"].items()], "  ")
+
+    if tuning := record["tuning_file"]:
+        amount = "choices" if tuning["has_choices_for_here"] else "no choices"
+        yield f"\nTuning file: {tuning['path']} ({amount} for this GPU, library and options)"
+    else:
+        yield "\nTuning file: none"
+    yield f"Kernel cache: {record['kernel_cache']}"
+
+    defects = [defect for defect in record["defects"] if defect["applies"] is not False]
+    if any(defect["applies"] is None for defect in defects):
+        yield "\nLibrary defects that fuselt avoids (which apply depends on the GPU and library)"
+    else:
+        yield "\nLibrary defects that fuselt avoids here"
+    yield from table([(defect["name"], defect["description"]) for defect in defects], "  ")
