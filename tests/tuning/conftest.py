@@ -1,0 +1,1 @@
+from support.planning_gpu import device  # noqa: F401 (a fixture)
