@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -20,7 +21,7 @@ class Case:
     data: Callable[[int, int, int, DType], Operands] = normal_operands
     bias_offset: int = 0  # elements between the start of its memory and the bias
     x_pitch: int = 0  # bytes from one row of x to the next, if they are not adjacent
-    bias_as_residual: bool = False
+    bias_as: Literal["bias", "residual", "c"] = "bias"  # as `c`, it is in `out` beforehand
     is_captured: bool = False
 
     def __str__(self) -> str:
@@ -100,5 +101,6 @@ CASES = (
     Case("unaligned-bias", (40, 64, 48), FLOAT16, None, _small_integers, bias_offset=1),
     Case("query-in-capture", (72, 264, 152), FLOAT16, "relu", _small_integers, is_captured=True),
     Case("gemm-rounds-early", (32, 32768, 32), FLOAT16, None, _cancelled_by_tail),
-    Case("broadcast-c", (40, 64, 48), FLOAT16, None, _small_integers, bias_as_residual=True),
+    Case("rounds-before-adding", (40, 64, 48), FLOAT16, None, _cancelled_by_bias, bias_as="c"),
+    Case("broadcast-c", (40, 64, 48), FLOAT16, None, _small_integers, bias_as="residual"),
 )

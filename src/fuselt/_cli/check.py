@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -66,13 +67,16 @@ def _compute(case: Case, operands: Operands, out: Array, *, on_gpu: bool) -> tup
 
         operands, out = _upload(case, operands), cupy.asarray(out)
     x, weight, bias = operands
-    keywords = {"activation": case.activation, "out": out}
-    keywords["residual" if case.bias_as_residual else "bias"] = bias
-    if on_gpu and case.is_captured:
-        _through_a_graph(lambda: fuselt.linear(x, weight, **keywords))
+    if case.bias_as == "c":
+        call = partial(fuselt.matmul, x, weight.T, c=out, activation=case.activation, out=out)
     else:
-        fuselt.linear(x, weight, **keywords)
-    ran_on = fuselt.explain(fuselt.linear, x, weight, **keywords).backend
+        term = {case.bias_as: bias}
+        call = partial(fuselt.linear, x, weight, **term, activation=case.activation, out=out)
+    if on_gpu and case.is_captured:
+        _through_a_graph(call)
+    else:
+        call()
+    ran_on = fuselt.explain(call.func, *call.args, **call.keywords).backend
     return out.get() if on_gpu else out, ran_on
 
 
@@ -80,7 +84,7 @@ def _outcome(case: Case, backend: str, operands: Operands, expected: Array) -> O
     # The user's precision options would change what is right; the tuned choices must not.
     options = fuselt.Options(fallback="silent", tuning_cache=fuselt.get_options().tuning_cache)
     forced = {} if backend == "host" else {"backend": backend}
-    out = np.full(expected.shape, _UNWRITTEN, case.dtype)
+    out = np.full(expected.shape, operands[2] if case.bias_as == "c" else _UNWRITTEN, case.dtype)
     try:
         with fuselt.options(**dataclasses.asdict(options) | forced):
             result, ran_on = _compute(case, operands, out, on_gpu=backend != "host")
