@@ -42,11 +42,17 @@ def per_call(run: Run, with_torch: bool) -> dict[str, float]:
     expected = checking.Forward(x, weight, bias, "relu")
     calls = run.checked("per call", builders, expected.error, checking.TOLERANCE[DTYPE])
     bursts = {n: c if isinstance(c, BareMatmul) else timing.looped(c) for n, c in calls.items()}
-    times = timing.host_times(bursts, rounds=61)
+    samples = timing.host_samples(bursts, count=100, rounds=101)
+    times = {name: timing.summarise(values, "clock") for name, values in samples.items()}
+    medians = {name: each.median for name, each in times.items()}
+    if {"fuselt out=", "bare C"} <= set(samples):
+        # The processor's speed drifts by more than this difference, so take it round by round.
+        pairs = zip(samples["fuselt out="], samples["bare C"], strict=True)
+        medians["over"] = statistics.median(ours - bare for ours, bare in pairs)
     run.record["per_call"] = {name: each._asdict() for name, each in times.items()}
     with run.attempt("explain"):
         run.record["plan"] = str(fuselt.explain(linear, x, weight, bias, activation="relu"))
-    return {name: each.median for name, each in times.items()}
+    return medians
 
 
 def new_row_counts(run: Run, with_torch: bool) -> dict[str, float]:
@@ -95,8 +101,7 @@ def main() -> int:
         same = per_call(run, with_torch)
     with run.attempt("new rows"):
         fresh = new_row_counts(run, with_torch)
-    over = same["fuselt out="] - same["bare C"] if {"fuselt out=", "bare C"} <= set(same) else None
-    run.bar("us over bare C, with out=", over, most=2.5)
+    run.bar("us over bare C, with out=", same.get("over"), most=2.5)
     run.bar("PyTorch / fuselt", ratio(same.get("torch"), same.get("fuselt")), least=1.2)
     run.bar("CuPy / fuselt", ratio(same.get("cupy"), same.get("fuselt")), least=3.5)
     run.bar(

@@ -10,6 +10,7 @@ import collections
 import itertools
 import random
 import time
+from typing import NamedTuple
 
 import cupy
 import numpy as np
@@ -32,6 +33,26 @@ DEPTHS = (1, 2, 3, 4, 8, 16, 32, 63, 64, 100, 256, 258, 784, 1001, 1024, 4096, 1
 LARGE = 4096  # LARGE + 1 is not a value of either half type
 
 
+class Question(NamedTuple):
+    fault: str
+    epilogue: lt.Epilogue
+    beta: int = 0
+    in_place: bool = False
+
+
+QUESTIONS = (
+    Question("NaN lost", lt.Epilogue.RELU_BIAS),
+    Question("NaN lost", lt.Epilogue.RELU),
+    Question("NaN lost", lt.Epilogue.RELU, 1),
+    Question("NaN lost", lt.Epilogue.RELU_BIAS, 1, in_place=True),
+    Question("bias late", lt.Epilogue.BIAS),
+    Question("C late", lt.Epilogue.DEFAULT, 1),
+    Question("C late in D", lt.Epilogue.DEFAULT, 1, in_place=True),
+    Question("bias late with C", lt.Epilogue.BIAS, 1),
+    Question("bias late with C in D", lt.Epilogue.BIAS, 1, in_place=True),
+)
+
+
 class Case:
     """A problem whose sums are all LARGE + 1, or NaN in the first and last columns of D."""
 
@@ -45,12 +66,14 @@ class Case:
         self.b, b_layout = self.upload(b.T if transb else b, batch)
         b[0, 0] = b[-1, -1] = np.nan
         self.b_with_nan, _ = self.upload(b.T if transb else b, batch)
-        self.c, c_layout = self.upload(np.full((n, m), -LARGE, self.result), batch)
+        self.bias = cupy.asarray(np.full(m, -LARGE, self.result))
         self.d = cupy.empty((batch, n, m), self.result)
+        self.cancelling = cupy.asarray(np.full(self.d.shape, -LARGE, self.result))
+        self.zeros = cupy.zeros(self.d.shape, self.result)
         d_layout = lt.MatrixLayout(
             TYPES[self.result], m, n, m, batch_count=batch, strided_batch_offset=m * n
         )
-        self.layouts = (a_layout, b_layout, c_layout, d_layout)
+        self.layouts = (a_layout, b_layout, d_layout, d_layout)
 
     @staticmethod
     def upload(columns: np.ndarray, batch: int) -> tuple[cupy.ndarray, lt.MatrixLayout]:
@@ -60,8 +83,9 @@ class Case:
         )
         return cupy.asarray(np.ascontiguousarray(columns)), layout
 
-    def corners(self, handle: lt.Handle, epilogue: lt.Epilogue, beta: int, workspace: cupy.ndarray):
+    def corners(self, handle: lt.Handle, question: Question, workspace: cupy.ndarray):
         """Yield each offered algorithm, with the first and last element of its result."""
+        _, epilogue, beta, in_place = question
         half_sums = self.compute == lt.ComputeType.COMPUTE_16F
         descriptor = lt.MatmulDescriptor(
             self.compute,
@@ -70,7 +94,7 @@ class Case:
             **self.transposes,
         )
         if epilogue & lt.Epilogue.BIAS:
-            descriptor.bias_pointer = self.c
+            descriptor.bias_pointer = self.bias
         b = self.b_with_nan if epilogue & lt.Epilogue.RELU else self.b
         preference = lt.MatmulPreference(max_workspace_bytes=workspace.nbytes)
         if not epilogue & lt.Epilogue.RELU or random.getrandbits(1):
@@ -79,20 +103,17 @@ class Case:
         flat = self.d.reshape(-1)
         for algorithm in handle.heuristics(descriptor, *self.layouts, preference, 32):
             self.d.data.memset_async(0x11, self.d.nbytes)
-            operands = (self.a, a_layout, b, b_layout, beta, self.c, c_layout, self.d, d_layout)
+            c = self.zeros if epilogue & lt.Epilogue.BIAS else self.cancelling
+            if in_place:
+                self.d.data.copy_from_device_async(c.data, c.nbytes)
+                c = self.d
+            operands = (self.a, a_layout, b, b_layout, beta, c, c_layout, self.d, d_layout)
             handle.matmul(descriptor, 1, *operands, algorithm, workspace=workspace)
             yield algorithm, np.concatenate([flat[:1].get(), flat[-1:].get()]).astype(float)
 
 
 def sweep(mode: str, seconds: float) -> None:
     handle, workspace = lt.Handle(), cupy.empty(32 << 20, np.uint8)
-    questions = [
-        ("NaN lost", lt.Epilogue.RELU_BIAS, 0),
-        ("NaN lost", lt.Epilogue.RELU, 0),
-        ("NaN lost", lt.Epilogue.RELU, 1),
-        ("bias late", lt.Epilogue.BIAS, 0),
-        ("C late", lt.Epilogue.DEFAULT, 1),
-    ]
     runs, faults = collections.Counter(), collections.Counter()
     random.seed(0)
     stop = time.monotonic() + seconds
@@ -104,8 +125,9 @@ def sweep(mode: str, seconds: float) -> None:
             continue
         transposes = random.random() < 0.7, random.random() < 0.3
         case = Case(mode, m, n, k, *transposes, random.choice((1, 1, 1, 3)))
-        for fault, epilogue, beta in questions:
-            for algorithm, values in case.corners(handle, epilogue, beta, workspace):
+        for question in QUESTIONS:
+            fault = question.fault
+            for algorithm, values in case.corners(handle, question, workspace):
                 right = np.isnan(values) if fault == "NaN lost" else values == case.expected
                 kind = (algorithm.id, algorithm.split_k > 1, fault)
                 runs[kind] += 1

@@ -119,6 +119,14 @@ def device_times(
 def host_times(
     bursts: Mapping[str, Burst], *, count: int = 100, rounds: int = 51, wait: bool = False
 ) -> dict[str, Timing]:
+    """Summarise `host_samples`."""
+    samples = host_samples(bursts, count=count, rounds=rounds, wait=wait)
+    return {name: summarise(values, "clock") for name, values in samples.items()}
+
+
+def host_samples(
+    bursts: Mapping[str, Burst], *, count: int, rounds: int, wait: bool = False
+) -> dict[str, list[float]]:
     """Time on the host's clock what it takes to enqueue a call or, with ``wait``, to finish it.
 
     The GPU is idle when each burst starts; keep ``count`` well under the launch queue's
@@ -139,7 +147,7 @@ def host_times(
     finally:
         gc.enable()
     stream.synchronize()
-    return {name: summarise(values, "clock") for name, values in samples.items()}
+    return samples
 
 
 class _Sampler:

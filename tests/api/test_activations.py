@@ -12,6 +12,7 @@ from support import (
     REAL,
     assert_equal,
     assert_within,
+    bfloat16,
     check_linear,
     each,
     expect_linear,
@@ -102,6 +103,8 @@ def large(dtype):
 @each("dtype", REAL)
 def test_large_arguments_saturate(backend, dtype, activation):
     z = widen(large(dtype))
+    if (activation, dtype) == ("gelu_tanh", bfloat16) and backend.name in ("auto", "cublaslt"):
+        z = z[z < 2.0**127]  # a stated limit: the library's epilogue doubles before it halves
     above, below = np.split(apply(backend, activation, np.concatenate([z, -z]).astype(dtype)), 2)
     ulps = 4 * float(ml_dtypes.finfo(dtype).eps)
     top = np.ones_like(z) if activation in ("sigmoid", "tanh") else z

@@ -6,6 +6,7 @@ import itertools
 import mmap
 import pathlib
 import sys
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -147,5 +148,10 @@ def test_a_discarded_graph_gives_its_scratch_back(backend):
         for _ in range(10):
             graph, _ = gpu.capture(lambda: fuselt.linear(x, run.weight, out=out), stream=stream)
             graph.launch()
+        del graph
+        # The driver reports a graph's end from a thread of its own, and the next call acts on it.
+        gpu.synchronize()
+        time.sleep(0.1)
+        run()
 
     assert_flat(growth(step, 8), objects=1000)  # 40 graphs, each with 16 MiB or more of padding

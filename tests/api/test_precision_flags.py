@@ -28,6 +28,7 @@ from support.bounds import epsilon
 
 # Few results and many terms, where the library likes to split K.
 LONG = [(4, 32768, 4), (4, 32768, 8), (32, 16384, 32), (16, 8192, 128), (64, 16384, 64)]
+ODD = [(33, 16383, 35), (128, 4097, 128)]  # where the library likes narrow partial sums
 REDUCED_REDUCTION = {
     float16: "allow_fp16_reduced_precision_reduction",
     bfloat16: "allow_bf16_reduced_precision_reduction",
@@ -62,7 +63,7 @@ def test_float16_accumulation_leaves_other_calls_alone(backend, types):
 def test_partial_sums_are_held_in_a_half_type_only_when_that_is_allowed(backend, dtype):
     other = REDUCED_REDUCTION[bfloat16 if dtype == float16 else float16]
     changed = []
-    for size in LONG:
+    for size in LONG + ODD:
         arrays = backend.put_all(*layer(*size, dtype, exact=False))
         algorithm = fuselt.explain(fuselt.linear, *arrays).algorithm
         assert algorithm.reduction_scheme not in IN_THE_RESULT_TYPE

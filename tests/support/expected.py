@@ -144,6 +144,12 @@ def expect_gradients(
         old = given.reshape(n, columns.shape[1]) if accumulate and given is not None else None
         total = _carried(dz.map(np.transpose), columns, arithmetic, alpha=param_scale, old=old)
         like = parameter if given is None else given
+        if old is not None and parameter is weight and like.dtype.itemsize == 2:
+            # Added in place, a half-precision gradient is rounded before it joins the old one.
+            alone = _carried(dz.map(np.transpose), columns, arithmetic, alpha=param_scale)
+            total = Bounded(
+                total.value, total.error + alone.rounded(like.dtype).error - alone.error
+            )
         return total.map(lambda array: array.reshape(like.shape)).rounded(like.dtype)
 
     dx = _carried(dz, weight, arithmetic).map(lambda array: array.reshape(x.shape))

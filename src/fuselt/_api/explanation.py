@@ -61,15 +61,15 @@ def _explanation(plan: Plan | None) -> Explanation:
         lines.append(f"... and {count - _MOST_STEPS_SHOWN} more")
     lines += [f"- {reason}" for reason in plan.reasons]
     first = next(iter(plan.library_steps), None)
-    gemm = first and first.gemm
+    matrices = () if first is None else (first.gemm.a, first.gemm.b, first.gemm.c, first.gemm.d)
     return Explanation(
         plan.backend,
         count <= 1,
         plan.compute_type,
-        gemm and min(matrix.alignment for matrix in (gemm.a, gemm.b, gemm.c, gemm.d)),
+        min((matrix.alignment for matrix in matrices), default=None),
         plan.workspace_bytes,
         plan.scratch_bytes,
-        first and first.algorithm,
+        None if first is None else first.algorithm,
         tuple(lines),
     )
 

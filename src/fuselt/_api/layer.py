@@ -3,7 +3,6 @@
 import threading
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from fuselt._activations import ActivationArgument, parse_activation
@@ -17,7 +16,7 @@ from fuselt._operations import checks
 from fuselt._operations.preparation import Pad, Split
 from fuselt._options import current_settings
 from fuselt._runtime.graphs import keep_if_capturing
-from fuselt._runtime.ordering import Readiness, capturing_now
+from fuselt._runtime.streams import Readiness, capturing_now
 
 _preparing = threading.Lock()
 
@@ -33,8 +32,8 @@ class Linear:
 
     Parameters
     ----------
-    weight : array or Quantized, shape (out_features, in_features)
-    bias : array, shape (out_features,) or (1, out_features), optional
+    weight : array or Quantized, shape (N, K)
+    bias : array, shape (N,) or (1, N), optional
     activation : str or tuple, optional
         As for `linear`.
     """
@@ -86,7 +85,8 @@ class Linear:
     @property
     def dtype(self) -> DType:
         """The weight's type, before any quantising."""
-        return np.dtype(self._weight.dtype)
+        dtype: DType = self._weight.dtype
+        return dtype
 
     @property
     def activation(self) -> ActivationArgument:

@@ -111,7 +111,8 @@ def linear_vjp(
     """
     function, slope = parse_activation(activation)
     if isinstance(x, Quantized) or isinstance(weight, Quantized):
-        raise TypeError("linear_vjp takes no Quantized operand; pass its dequantize()")
+        name = "x" if isinstance(x, Quantized) else "weight"
+        raise TypeError(f"{name} is Quantized, which has no gradient; pass {name}.dequantize()")
     x, weight = adopt("x", x), adopt("weight", weight)
     bias = None if bias is None else adopt("bias", bias)
     settings = current_settings()

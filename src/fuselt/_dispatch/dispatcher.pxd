@@ -1,12 +1,12 @@
 from libc.stdint cimport int64_t
 
-from fuselt._dispatch.keys cimport Call, Roles
+from fuselt._dispatch.keys cimport Call, Key, Roles
 from fuselt._runtime.launches cimport Frame, Scalars
 from fuselt._runtime.program cimport Program
 
 
 cdef class Entry:
-    cdef object planned, label
+    cdef object planned, label, digest
     cdef bytes key
     cdef Program program
     cdef tuple new_results
@@ -30,7 +30,8 @@ cdef class Dispatcher:
         self, const Call* call, tuple operands, settings, int ordinal, bint explains
     )
     cdef Entry new_entry(
-        self, const Call* call, tuple operands, settings, int ordinal, bint exact, bint explains
+        self, const Call* call, const Key* key, tuple operands, settings, int ordinal,
+        bint exact, bint explains,
     )
 
 

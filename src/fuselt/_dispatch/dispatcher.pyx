@@ -6,13 +6,16 @@ from functools import cache
 from itertools import count as counter
 
 from cpython.contextvars cimport get_value
-from libc.string cimport memcpy
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
+from libc.string cimport memcmp, memcpy
 
-from fuselt._dispatch.keys cimport key_of, read_operand, readings_of, relate
+from fuselt._dispatch.arrays cimport address_of, read_operand
+from fuselt._dispatch.keys cimport make_key, readings_of, relate
 from fuselt._runtime.driver cimport any_graph_ended, current_device, is_capturing
 from fuselt._runtime.launches cimport FIRST_SCALAR, ZERO
 
 from fuselt import _options
+from fuselt._dispatch.arrays import learn_layout
 from fuselt._dispatch.requests import Attempt, Request
 from fuselt._dispatch.routing import adopt_all, named, run_on_host
 from fuselt._operations import base
@@ -24,8 +27,7 @@ from fuselt._runtime.program import LaunchError
 
 MAX_PLANS = 2048
 
-cdef dict plans = {}
-cdef Entry EXACT_ROWS_NEEDED = Entry.__new__(Entry)  # stands for a bucket that has no one plan
+cdef dict plans = {}  # by their keys' digests, oldest first
 cdef object numbers = counter()
 cdef list defaults = _options.defaults
 cdef object scope = _options.scope
@@ -36,11 +38,16 @@ cdef object cupy = None, ndarray = None, get_current_stream = None
 
 cdef int find_cupy() except -1:
     global cupy, ndarray, get_current_stream
-    cupy = sys.modules.get("cupy")
-    if hasattr(cupy, "ndarray"):
+    if ndarray is None:
+        cupy = sys.modules["cupy"]
+        learn_layout(cupy)
         get_current_stream = cupy.cuda.get_current_stream
         ndarray = cupy.ndarray
     return 0
+
+
+cdef inline bint is_cupy_array(array) noexcept:
+    return ndarray is not None and PyObject_TypeCheck(array, <PyTypeObject*>ndarray)
 
 
 cdef object settings_now():
@@ -52,8 +59,16 @@ cdef object settings_now():
     return applied[1] if applied[0] is defaults[0] else current.apply()
 
 
-cdef int remember(bytes key, Entry entry) except -1:
-    plans[key] = entry
+cdef inline Entry recall(const Key* key):
+    cdef Entry entry = <Entry>plans.get(key.digest)
+    if entry is None or len(entry.key) != key.size or memcmp(<char*>entry.key, key.words, key.size):
+        return None
+    return entry
+
+
+cdef int remember(const Key* key, Entry entry) except -1:
+    entry.key, entry.digest = (<char*>key.words)[:key.size], key.digest
+    plans[entry.digest] = entry
     if len(plans) > MAX_PLANS:
         plans.pop(next(iter(plans)), None)
     return 0
@@ -70,12 +85,15 @@ def plan_count():
 
 
 cdef class Entry:
-    """A plan with what is needed to run it, and to recover if that fails."""
+    """A plan with what is needed to run it, and to recover if that fails.
 
-    def __init__(self, planned, bytes key):
+    One with no plan marks a bucket that has no single plan for all its row counts.
+    """
+
+    def __init__(self, planned):
         request = planned.attempt.request
         operation = request.operation
-        self.planned, self.key = planned, key
+        self.planned = planned
         self.program = Program(planned.plan, request.device)
         self.new_results = tuple([
             (operation.operands.index(name), *result, name in operation.by_rows)
@@ -113,12 +131,14 @@ cdef class Entry:
         with RelaxedCapture():
             if isinstance(failure, LaunchError):
                 attempt = attempt.after_refusal(plan, failure, frame.stream)
-                entry = Entry(attempt.plan(may_tune=False), self.key)
-                if plans.get(self.key) is self:
-                    plans[self.key] = entry
+                entry = Entry(attempt.plan(may_tune=False))
+                if plans.get(self.digest) is self:
+                    entry.key, entry.digest = self.key, self.digest
+                    plans[self.digest] = entry
                 return entry
             if self.leaner is None:
-                self.leaner = Entry(attempt.after_shortage(plan, failure).plan(may_tune=False), None)
+                attempt = attempt.after_shortage(plan, failure)
+                self.leaner = Entry(attempt.plan(may_tune=False))
         if self.leaner.program.serves(frame.rows):
             return self.leaner
         return self.leaner.successor(failure, frame)
@@ -154,7 +174,7 @@ cdef class Dispatcher:
         for slot in range(given):
             array = operands[slot]
             if array is not None:
-                if type(array) is not ndarray and (ndarray is None or not isinstance(array, ndarray)):
+                if not is_cupy_array(array):
                     return self.divert(operands, scalars, settings, explains)
                 call.present |= 1 << slot
         if self.required & ~call.present:
@@ -185,7 +205,7 @@ cdef class Dispatcher:
             if has_rows and call.rows:
                 shape = with_leading_axes(&call, shape[len(shape) - 1])
             arrays[slot] = result = ndarray(shape, dtype)
-            frame.slots[slot] = result.data.ptr
+            frame.slots[slot] = address_of(result)
         frame.slots[<int>ZERO] = 0
         memcpy(&frame.slots[<int>FIRST_SCALAR], scalars, sizeof(Scalars))
         frame.rows = call.rows
@@ -216,21 +236,24 @@ cdef class Dispatcher:
         self, const Call* call, tuple operands, settings, int ordinal, bint explains
     ):
         """Return the bucket's plan if it serves this row count, and else one made for the count."""
+        cdef Key key
+        cdef Entry entry
         cdef int64_t token = settings.token
-        cdef Entry entry = plans.get(key_of(call, self.number, token, ordinal, False))
-        if entry is None:
-            entry = self.new_entry(call, operands, settings, ordinal, False, explains)
-        if entry is not EXACT_ROWS_NEEDED and entry.program.serves(call.rows):
-            return entry
-        entry = plans.get(key_of(call, self.number, token, ordinal, True))
-        if entry is None:
-            entry = self.new_entry(call, operands, settings, ordinal, True, explains)
-        return entry
+        cdef int exact
+        for exact in range(2):
+            make_key(&key, call, self.number, token, ordinal, exact)
+            entry = recall(&key)
+            if entry is None:
+                entry = self.new_entry(call, &key, operands, settings, ordinal, exact, explains)
+            if entry.program is not None and entry.program.serves(call.rows):
+                return entry
+        raise AssertionError("a plan for one row count must serve it")
 
     cdef Entry new_entry(
-        self, const Call* call, tuple operands, settings, int ordinal, bint exact, bint explains
+        self, const Call* call, const Key* key, tuple operands, settings, int ordinal,
+        bint exact, bint explains,
     ):
-        key = key_of(call, self.number, settings.token, ordinal, exact)
+        cdef Entry entry
         rows = call.rows or None
         if rows and not exact and bucket_width(rows) > 1:
             rows = Rows(bucket_top(rows))
@@ -243,9 +266,10 @@ cdef class Dispatcher:
             try:
                 planned = Attempt(request).plan(may_tune=may_tune)
             except ExactRowsNeeded:
-                remember(key, EXACT_ROWS_NEEDED)
-                return EXACT_ROWS_NEEDED
-            entry = Entry(planned, key)
+                entry = Entry.__new__(Entry)
+                remember(key, entry)
+                return entry
+            entry = Entry(planned)
         if planned.has_tuned:
             forget_plans()
         if planned.is_final:
@@ -263,4 +287,4 @@ cdef tuple with_leading_axes(const Call* call, last):
     cdef int axis, ndim = call.operands[0].ndim
     if ndim == 2:
         return (call.rows, last)
-    return (*[call.operands[0].shape[axis] for axis in range(ndim - 1)], last)
+    return (*[call.operands[0].axes[axis].size for axis in range(ndim - 1)], last)

@@ -1,7 +1,6 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""Reading a call's arrays, and the key under which its plan is kept."""
+"""What a call's operands have to do with each other, and the key under which its plan is kept."""
 
-from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdlib cimport llabs
 
 from fuselt._dispatch.requests import Reading
@@ -13,46 +12,6 @@ cdef extern from *:
 cdef int64_t EXACT_ROWS = sizes.EXACT_ROWS
 cdef int64_t BUCKETS_PER_OCTAVE = sizes.BUCKETS_PER_OCTAVE
 
-cdef enum:
-    NO_DEVICE = -1
-    KNOWN_TYPES = 4
-
-# Reading a dtype's number and size costs more than recognising the object.
-cdef list known_dtypes = [None] * KNOWN_TYPES
-cdef int known_numbers[KNOWN_TYPES]
-cdef int known_sizes[KNOWN_TYPES]
-cdef int next_known = 0
-
-
-cdef inline int read_dtype(Operand* operand, dtype) except -1:
-    global next_known
-    cdef int i
-    for i in range(KNOWN_TYPES):
-        if dtype is known_dtypes[i]:
-            operand.dtype, operand.itemsize = known_numbers[i], known_sizes[i]
-            return 0
-    operand.dtype, operand.itemsize = 2 * dtype.num + dtype.isnative, dtype.itemsize
-    i = next_known = (next_known + 1) % KNOWN_TYPES
-    known_numbers[i], known_sizes[i], known_dtypes[i] = operand.dtype, operand.itemsize, dtype
-    return 0
-
-
-cdef int read_operand(Operand* operand, array) except -2:
-    """Describe a CuPy array, and return its device, or NO_DEVICE if it has no memory."""
-    cdef tuple shape = array.shape, strides = array.strides
-    cdef int axis
-    operand.ndim = len(shape)
-    if operand.ndim > MAX_AXES:
-        raise ValueError(f"an operand has {operand.ndim} axes; merge some with reshape")
-    for axis in range(operand.ndim):
-        operand.shape[axis] = shape[axis]
-        operand.strides[axis] = 0 if operand.shape[axis] == 1 else strides[axis]
-    read_dtype(operand, array.dtype)
-    data = array.data
-    operand.address = data.ptr
-    operand.is_folded = False
-    return data.device_id if operand.address else NO_DEVICE
-
 
 cdef inline bint find_bounds(const Operand* operand, int64_t* low, int64_t* high) noexcept:
     cdef int64_t reach
@@ -60,9 +19,9 @@ cdef inline bint find_bounds(const Operand* operand, int64_t* low, int64_t* high
     low[0] = operand.address
     high[0] = operand.address + operand.itemsize
     for axis in range(operand.ndim):
-        if operand.shape[axis] == 0:
+        if operand.axes[axis].size == 0:
             return False
-        reach = (operand.shape[axis] - 1) * operand.strides[axis]
+        reach = (operand.axes[axis].size - 1) * operand.axes[axis].stride
         (low if reach < 0 else high)[0] += reach
     return True
 
@@ -72,7 +31,9 @@ cdef bint are_identical(const Operand* first, const Operand* second) noexcept:
     if first.address != second.address or first.dtype != second.dtype or first.ndim != second.ndim:
         return False
     for axis in range(first.ndim):
-        if first.shape[axis] != second.shape[axis] or first.strides[axis] != second.strides[axis]:
+        if first.axes[axis].size != second.axes[axis].size:
+            return False
+        if first.axes[axis].stride != second.axes[axis].stride:
             return False
     return True
 
@@ -93,7 +54,8 @@ cdef void find_overlaps(Call* call, int written) noexcept:
                 continue
             if low < other_high and other_low < high:
                 call.overlapping |= 1 << other
-                call.identical |= are_identical(&call.operands[output], &call.operands[other]) << other
+                if are_identical(&call.operands[output], &call.operands[other]):
+                    call.identical |= 1 << other
 
 
 cdef bint fold(Operand* operand, const Operand* first) noexcept:
@@ -104,14 +66,14 @@ cdef bint fold(Operand* operand, const Operand* first) noexcept:
         return False
     operand.row_stride = 0
     for axis in range(last - 1, -1, -1):
-        if operand.shape[axis] != first.shape[axis]:
+        if operand.axes[axis].size != first.axes[axis].size:
             return False
         if rows == 1:
-            operand.row_stride = operand.strides[axis]
-        elif operand.shape[axis] != 1 and operand.strides[axis] != rows * operand.row_stride:
+            operand.row_stride = operand.axes[axis].stride
+        elif operand.axes[axis].size != 1 and operand.axes[axis].stride != rows * operand.row_stride:
             return False
-        rows *= operand.shape[axis]
-    row_bytes = (operand.shape[last] - 1) * llabs(operand.strides[last]) + operand.itemsize
+        rows *= operand.axes[axis].size
+    row_bytes = (operand.axes[last].size - 1) * llabs(operand.axes[last].stride) + operand.itemsize
     return operand.row_stride == 0 or llabs(operand.row_stride) >= row_bytes
 
 
@@ -134,9 +96,10 @@ cdef int64_t fold_rows(Call* call, const Roles* roles) noexcept:
                 return 0
             folded |= 1 << slot
     for axis in range(first.ndim - 1):
-        rows *= first.shape[axis]
+        rows *= first.axes[axis].size
     for slot in range(MAX_OPERANDS):
-        call.operands[slot].is_folded = rows > 0 and folded >> slot & 1
+        if rows > 0 and folded >> slot & 1:
+            call.operands[slot].is_folded = True
     return rows
 
 
@@ -160,9 +123,11 @@ cdef inline int64_t alignment_of(const Operand* operand) noexcept:
     return address & -address
 
 
-cdef bytes key_of(const Call* call, int64_t owner, int64_t options, int device, bint exact):
-    """Return all that a plan depends on. Unless `exact`, the rows count only by their bucket."""
-    cdef int64_t words[4 + MAX_OPERANDS * (1 + 2 * MAX_AXES)]
+cdef void make_key(
+    Key* key, const Call* call, int64_t owner, int64_t options, int device, bint exact
+) noexcept:
+    """Write all that a plan depends on. Unless `exact`, the rows count only by their bucket."""
+    cdef int64_t* words = key.words
     cdef const Operand* operand
     cdef int slot, axis, count = 4
     words[0] = owner << 16 | device << 1 | exact
@@ -182,9 +147,11 @@ cdef bytes key_of(const Call* call, int64_t owner, int64_t options, int device, 
             words[count] |= operand.ndim
             count += 1
         for axis in range(operand.ndim - 1 if operand.is_folded else 0, operand.ndim):
-            words[count], words[count + 1] = operand.shape[axis], operand.strides[axis]
+            words[count], words[count + 1] = operand.axes[axis].size, operand.axes[axis].stride
             count += 2
-    return PyBytes_FromStringAndSize(<char*>words, count * sizeof(int64_t))
+    key.size, key.digest = count * sizeof(int64_t), 0
+    for slot in range(count):
+        key.digest = (key.digest ^ key.digest >> 32 ^ <uint64_t>words[slot]) * 0x9E3779B97F4A7C15ULL
 
 
 cdef list readings_of(const Call* call, int count, rows):
@@ -196,8 +163,8 @@ cdef list readings_of(const Call* call, int count, rows):
         if not call.present >> slot & 1:
             continue
         operand = &call.operands[slot]
-        shape = [operand.shape[axis] for axis in range(operand.ndim)]
-        strides = [operand.strides[axis] for axis in range(operand.ndim)]
+        shape = [operand.axes[axis].size for axis in range(operand.ndim)]
+        strides = [operand.axes[axis].stride for axis in range(operand.ndim)]
         if operand.is_folded:
             shape, strides = [rows, shape.pop()], [operand.row_stride, strides.pop()]
         readings[slot] = Reading(

@@ -1,7 +1,7 @@
 // All that follows the product: out = activate(alpha * scales * product + beta * c + bias) + residual.
 //
 // Types: Sum, in which it is computed; Result; CType, BiasType and ResidualType, which are rounded
-// to Result first. Constants: ADDENDS, that there is an alpha, c, bias or residual; SCALED; GATED.
+// to Result first. Constants: GATED, SCALED, and a HAS_ for each term that may be present.
 
 struct Epilogue {
   Extent extent;  // of `out`; a gated product has twice the columns
@@ -25,21 +25,19 @@ struct Epilogue {
 #pragma unroll
       for (int i = 0; i < N; ++i) sum.at[i] = sum.at[i] * scale * scales.at[i];
     }
-    if constexpr (ADDENDS) {
-      if (alpha.real != 1 || alpha.imag != 0) {
+    if (HAS_ALPHA && (alpha.real != 1 || alpha.imag != 0)) {
 #pragma unroll
-        for (int i = 0; i < N; ++i) sum.at[i] = sum.at[i] * alpha.as<Sum>();
-      }
-      if (c.data) {
-        auto terms = addend<CType, N>(c, row, column, columns);
+      for (int i = 0; i < N; ++i) sum.at[i] = sum.at[i] * alpha.as<Sum>();
+    }
+    if (HAS_C && c.data) {
+      auto terms = addend<CType, N>(c, row, column, columns);
 #pragma unroll
-        for (int i = 0; i < N; ++i) sum.at[i] = sum.at[i] + terms.at[i] * beta.as<Sum>();
-      }
-      if (bias.data) {
-        auto terms = addend<BiasType, N>(bias, row, column, columns);
+      for (int i = 0; i < N; ++i) sum.at[i] = sum.at[i] + terms.at[i] * beta.as<Sum>();
+    }
+    if (HAS_BIAS && bias.data) {
+      auto terms = addend<BiasType, N>(bias, row, column, columns);
 #pragma unroll
-        for (int i = 0; i < N; ++i) sum.at[i] = sum.at[i] + terms.at[i];
-      }
+      for (int i = 0; i < N; ++i) sum.at[i] = sum.at[i] + terms.at[i];
     }
     return sum;
   }
@@ -57,12 +55,10 @@ struct Epilogue {
 #pragma unroll
       for (int i = 0; i < N; ++i) values.at[i] = values.at[i] * factors.at[i];
     }
-    if constexpr (ADDENDS) {
-      if (residual.data) {
-        auto terms = addend<ResidualType, N>(residual, row, column, extent.columns);
+    if (HAS_RESIDUAL && residual.data) {
+      auto terms = addend<ResidualType, N>(residual, row, column, extent.columns);
 #pragma unroll
-        for (int i = 0; i < N; ++i) values.at[i] = values.at[i] + terms.at[i];
-      }
+      for (int i = 0; i < N; ++i) values.at[i] = values.at[i] + terms.at[i];
     }
     write(out, row, column, extent.columns, convert_all<Result>(values));
   }

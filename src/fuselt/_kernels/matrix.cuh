@@ -3,7 +3,7 @@
 // Constants: RANK, the number of batch axes (at least 1); ALIGNED, that every row of every matrix
 // which is accessed in packs is contiguous, starts on a 16-byte boundary and is whole packs long.
 
-// Every kernel calls this first: it may be launched before its predecessor has finished.
+// Every kernel calls this before it reads or writes: it may be launched before its predecessor has finished.
 __forceinline__ void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -54,7 +54,8 @@ struct Matrix {
 
 // A pack on its way from memory. Requests are made first and opened later, so that they overlap.
 // A pack that is not aligned arrives as the aligned 16-byte words around it, and is shifted.
-template <class T, int N, bool WHOLE = ALIGNED>
+// WHOLE says that it is aligned and inside the row. ONCE streams it past L1.
+template <class T, int N, bool WHOLE = ALIGNED, bool ONCE = false>
 struct Request {
   static constexpr int BYTES = N * sizeof(T), WORDS = (BYTES + 3) / 4;
   static constexpr bool WIDE = BYTES % 16 == 0;
@@ -99,7 +100,12 @@ struct Request {
   __forceinline__ void load_words(const char* address) {
 #pragma unroll
     for (int i = 0; i < BYTES / 16; ++i) {
-      uint4 word = reinterpret_cast<const uint4*>(address)[i];
+      uint4 word;
+      if constexpr (ONCE && WHOLE && __CUDA_ARCH__ >= 800)
+        asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+                     : "l"(address + 16 * i));
+      else word = reinterpret_cast<const uint4*>(address)[i];
       memcpy(words + 4 * i, &word, 16);
     }
   }

@@ -10,6 +10,8 @@
 constexpr int LANES = 16 / sizeof(Source), SPAN = 4 * LANES;
 constexpr int GROUP_ROWS = GATED ? 8 : 8 * TILES;
 constexpr int FEW_LOADS = is_half<Source> ? FEW / 8 : FEW;
+constexpr bool FEW_WITH_TALL = ALIGNED && FEW_LOADS <= 2;  // else too many registers are in flight
+constexpr i64 PREFETCH_BYTES = 2048;  // of each tall row; more crowds out the loads themselves
 using Terms = Pack<Source, LANES>;
 
 struct Arguments {
@@ -32,7 +34,6 @@ __forceinline__ void accumulate(Product (&sums)[N], const Terms (&few)[FEW_LOADS
 }
 
 KERNEL(Arguments p) {
-  await_predecessor();
   __shared__ Product partial[THREADS / 32][TILES][FEW][8];
   const Extent& extent = p.epilogue.extent;
   i64 tall_rows = TALL_IS_A ? extent.rows : extent.columns;
@@ -48,9 +49,19 @@ KERNEL(Arguments p) {
   };
   auto few_row = [&](int i) { return origin.moved_to(min(is_half<Source> ? 8 * i + g : i, few_rows - 1)); };
 
+  // Filling L2 is harmless whatever the predecessor writes, and keeps memory busy while it drains.
+#if __CUDA_ARCH__ >= 900
+  if (ALIGNED && blockDim.y > 2 && threadIdx.y == 0 && t < TILES) {
+    unsigned bytes = min(p.depth * i64(sizeof(Source)), PREFETCH_BYTES);
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.tall.start_of(tall_row(t))), "r"(bytes));
+  }
+#endif
+  await_predecessor();
+
   Product sums[TILES][is_half<Source> ? 4 : FEW] = {};
   for (i64 start = threadIdx.y * DEPTH * SPAN; start < p.depth; start += blockDim.y * DEPTH * SPAN) {
-    Request<Source, LANES> requests[DEPTH][TILES];
+    Request<Source, LANES, ALIGNED, true> requests[DEPTH][TILES];
+    Request<Source, LANES> few_requests[DEPTH][FEW_LOADS];
 #pragma unroll
     for (int step = 0; step < DEPTH; ++step) {
       i64 k = start + step * SPAN + t * LANES;
@@ -58,13 +69,23 @@ KERNEL(Arguments p) {
       for (int tile = 0; tile < TILES; ++tile)
         if (k < p.depth) requests[step][tile] = {p.tall, tall_row(tile), k, p.depth};
     }
+    if constexpr (FEW_WITH_TALL) {
+#pragma unroll
+      for (int step = 0; step < DEPTH; ++step) {
+        i64 k = start + step * SPAN + t * LANES;
+#pragma unroll
+        for (int i = 0; i < FEW_LOADS; ++i)
+          if (k < p.depth) few_requests[step][i] = {p.few, few_row(i), k, p.depth};
+      }
+      __syncwarp();  // keeps the compiler from sinking the loads to their uses
+    }
 #pragma unroll
     for (int step = 0; step < DEPTH; ++step) {
       i64 k = start + step * SPAN + t * LANES;
       Terms few[FEW_LOADS] = {};
 #pragma unroll
       for (int i = 0; i < FEW_LOADS; ++i)
-        if (k < p.depth) few[i] = read<Source, LANES>(p.few, few_row(i), k, p.depth);
+        if (k < p.depth) few[i] = FEW_WITH_TALL ? few_requests[step][i].open() : read<Source, LANES>(p.few, few_row(i), k, p.depth);
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile) {
         Terms tall = {};

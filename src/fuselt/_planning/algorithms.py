@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fuselt import lt
+from fuselt._dtypes import HALVES
 from fuselt._planning.builder import Builder, NoAlgorithmError
 from fuselt._planning.defects import striking
 from fuselt._planning.plan import Gemm, Layout
@@ -11,6 +12,12 @@ from fuselt._planning.views import VECTOR_BYTES, alignment_of
 
 CANDIDATES = 8
 INVARIANT_ROWS = 512  # under batch_invariant, every row count runs the choice for this one
+_MANY_CANDIDATES = 32
+_TOO_LITTLE_TO_SPLIT = 4096  # bytes of workspace
+_UNSPLIT_ROWS, _UNSPLIT_COLUMNS = 128, 24  # the columns are per multiprocessor
+_BUSY_WAVES = 0.6
+_SHORT_DEPTH = 2048  # beyond it the epilogue is too small a part to matter
+_TILE_128X128 = 20
 
 
 class EpilogueDefectError(Exception):
@@ -60,11 +67,41 @@ def _vetted(builder: Builder, gemm: Gemm, candidate: lt.Algorithm) -> lt.Algorit
     return algorithm
 
 
+def unsplit(gemm: Gemm) -> Gemm:
+    """Return the query for algorithms that do not split K.
+
+    Given only a mask of 0, the heuristic often answers with a kernel several times slower.
+    """
+    limit = min(gemm.workspace_limit, _TOO_LITTLE_TO_SPLIT)
+    return gemm._replace(reduction_mask=lt.ReductionScheme.NONE, workspace_limit=limit)
+
+
+def _favourites(builder: Builder, gemm: Gemm, first: lt.Algorithm) -> Iterator[lt.Algorithm]:
+    """Yield what beats the heuristic's first choice on Hopper, in two cases that it misjudges."""
+    if builder.target.capability != (9, 0) or gemm.d.dtype not in HALVES:
+        return
+    if first.split_k > 1:
+        # With few rows, narrow tiles stream the weight as fast, and save the reduction's launch.
+        is_wide = gemm.d.rows * gemm.batches >= _UNSPLIT_COLUMNS * builder.target.multiprocessors
+        if is_wide and gemm.d.columns <= _UNSPLIT_ROWS:
+            rivals = builder.heuristics.candidates(unsplit(gemm), CANDIDATES)
+            yield from (a for a in rivals[:1] if a.id == first.id and a.waves >= _BUSY_WAVES)
+    elif gemm.epilogue & lt.Epilogue.GELU and first.waves > 2 and gemm.depth <= _SHORT_DEPTH:
+        # This tile's kernel computes one tile's GELU while it multiplies the next.
+        rivals = builder.heuristics.candidates(gemm, _MANY_CANDIDATES)
+        yield from (a for a in rivals if (a.id, a.tile_id) == (first.id, _TILE_128X128))
+
+
 def _candidates(builder: Builder, gemm: Gemm, varying: str) -> Iterator[lt.Algorithm]:
     if builder.choice.algorithm is not None:
         yield lt.Algorithm.from_bytes(builder.choice.algorithm)
     bucket = representative(gemm, varying)
-    for query in (bucket, bucket._replace(reduction_mask=lt.ReductionScheme.NONE), gemm):
+    if gemm.reduction_mask:
+        offered = builder.heuristics.candidates(bucket, CANDIDATES)
+        if offered:
+            yield from _favourites(builder, bucket, offered[0])
+        yield from offered
+    for query in (unsplit(bucket), gemm):
         yield from builder.heuristics.candidates(query, CANDIDATES)
 
 
@@ -72,7 +109,7 @@ def _invariant_candidates(builder: Builder, gemm: Gemm) -> Iterator[lt.Algorithm
     """Yield the one algorithm that serves every row count and batch count."""
     single = {name: getattr(gemm, name)._replace(batch_stride=0) for name in "abcd"}
     nominal = _resized(gemm._replace(batches=1, **single), "n", INVARIANT_ROWS)
-    for candidate in builder.heuristics.candidates(nominal, CANDIDATES):
+    for candidate in builder.heuristics.candidates(unsplit(nominal), CANDIDATES):
         if _vetted(builder, nominal, candidate):
             yield candidate
             return

@@ -53,15 +53,21 @@ def epilogue_words(problem: Problem) -> list[Word]:
     return [*words, *problem.alpha, *problem.beta, SLOPE]
 
 
-def epilogue_constants(problem: Problem) -> dict[str, Constant]:
-    """Return what epilogue.cuh needs to know at compile time."""
+def epilogue_constants(problem: Problem, *, lean: bool = True) -> dict[str, Constant]:
+    """Return what epilogue.cuh is compiled for: if `lean`, only the terms that are present.
+
+    Otherwise one kernel serves any terms, which suits those whose epilogue costs little.
+    """
     result = problem.out.dtype
     addends = {"CType": problem.c, "BiasType": problem.bias, "ResidualType": problem.residual}
     return {
         "Sum": epilogue_type(problem.accumulator, result),
         "Result": result,
         **{name: result if view is None else view.dtype for name, view in addends.items()},
-        "ADDENDS": problem.alpha != ONE or any(addends.values()),
+        "HAS_ALPHA": not lean or problem.alpha != ONE,
+        "HAS_C": not lean or problem.c is not None,
+        "HAS_BIAS": not lean or problem.bias is not None,
+        "HAS_RESIDUAL": not lean or problem.residual is not None,
         "SCALED": problem.is_scaled,
     }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from fuselt import lt
-from fuselt._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES
+from fuselt._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from fuselt._planning.plan import Gemm, Target
 
 Version: TypeAlias = tuple[int, ...]
@@ -18,7 +18,7 @@ _HOPPER_ALGORITHM = 66
 _STAGE_BYTES = 128  # of the summed axis, in one stage of algorithm 66's pipeline
 
 # What benchmarks/sweep_epilogues.py found faithful, by compute capability and library version.
-_RELU_KEEPS_NAN = {
+_FAITHFUL_EPILOGUES = {
     ((9, 0), (13, 1)): frozenset({11, 12, 13, 14, 16, 41, 42, 43, 55, 56, 63, 66}),
 }
 _SWEPT_TYPES = (FLOAT16, BFLOAT16, FLOAT32)
@@ -68,21 +68,23 @@ def _has_wide_stride(_: Target, gemm: Gemm, __: lt.Algorithm) -> bool:
     return any(m.ld * m.dtype.itemsize >= INT32_LIMIT for m in (gemm.a, gemm.b, gemm.c, gemm.d))
 
 
+def _is_faithful(target: Target, gemm: Gemm, algorithm: lt.Algorithm) -> bool:
+    faithful = _FAITHFUL_EPILOGUES.get((target.capability, target.cublas_version[:2]), frozenset())
+    return algorithm.id in faithful and gemm.a.dtype in _SWEPT_TYPES
+
+
 def _may_lose_nan(target: Target, gemm: Gemm, algorithm: lt.Algorithm) -> bool:
-    faithful = _RELU_KEEPS_NAN.get((target.capability, target.cublas_version[:2]), frozenset())
-    is_faithful = algorithm.id in faithful and gemm.a.dtype in _SWEPT_TYPES
-    return bool(gemm.epilogue & lt.Epilogue.RELU) and not is_faithful
+    return bool(gemm.epilogue & lt.Epilogue.RELU) and not _is_faithful(target, gemm, algorithm)
 
 
-def _adds_bias_late(_: Target, gemm: Gemm, algorithm: lt.Algorithm) -> bool:
-    return (
-        bool(gemm.epilogue & lt.Epilogue.BIAS)
-        and gemm.d.dtype in HALVES
-        and gemm.scale_type == FLOAT32
-        and algorithm.split_k > 1
-        and algorithm.reduction_scheme == lt.ReductionScheme.COMPUTE_TYPE
-        and algorithm.id not in _SPLIT_ADDS_BIAS_FIRST
-    )
+def _adds_bias_late(target: Target, gemm: Gemm, algorithm: lt.Algorithm) -> bool:
+    if not (gemm.epilogue & lt.Epilogue.BIAS and gemm.d.dtype != gemm.scale_type):
+        return False
+    if algorithm.split_k > 1 and algorithm.reduction_scheme != lt.ReductionScheme.COMPUTE_TYPE:
+        return False  # the options have allowed narrow partial sums
+    if algorithm.split_k > 1 and algorithm.id not in _SPLIT_ADDS_BIAS_FIRST:
+        return True
+    return gemm.adds_c and not _is_faithful(target, gemm, algorithm)
 
 
 def _sums_in_output_type(_: Target, gemm: Gemm, algorithm: lt.Algorithm) -> bool:
@@ -133,6 +135,11 @@ GEMM_ROUNDS_EARLY = Defect(
     "plain gemm can round a half-precision sum before it is complete, whatever its math mode",
     _MEASURED,
 )
+ROUNDS_BEFORE_ADDING = Defect(
+    "rounds-before-adding",
+    "when C is D, a half-precision product is rounded before it is added",
+    _MEASURED,
+)
 BROADCAST_C = Defect(
     "broadcast-c",
     "C with a leading dimension of 0 gives wrong results",
@@ -158,7 +165,7 @@ DEFECTS = (
     ),
     Defect(
         "late-bias",
-        "most split-K algorithms round the sum to a half type before they add the bias",
+        "with split-K or with C, many algorithms round the sum before they add the bias",
         _MEASURED,
         strikes=_adds_bias_late,
         escape="a smaller epilogue",
@@ -174,6 +181,7 @@ DEFECTS = (
     UNALIGNED_BIAS,
     QUERY_IN_CAPTURE,
     GEMM_ROUNDS_EARLY,
+    ROUNDS_BEFORE_ADDING,
     BROADCAST_C,
 )
 

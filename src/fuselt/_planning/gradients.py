@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fuselt._activations import IDENTITY, RELU, Activation
-from fuselt._dtypes import DType, accumulator
+from fuselt._dtypes import HALVES, DType, accumulator
 from fuselt._kernels.source import Constant
 from fuselt._planning.arguments import (
     MAX_GRID,
@@ -19,7 +19,7 @@ from fuselt._planning.builder import Builder
 from fuselt._planning.passes import dense_copy, finish, sweep_over
 from fuselt._planning.problem import Problem
 from fuselt._planning.product import plan_product
-from fuselt._planning.sizes import ALPHA, ONE, SLOPE, ZERO, Scalar, Word, ceil_div
+from fuselt._planning.sizes import ALPHA, ONE, SLOPE, Scalar, Word, ceil_div
 from fuselt._planning.views import View
 
 _DEPTH = 4
@@ -108,12 +108,15 @@ def plan_backward(builder: Builder, job: Backward) -> None:
             x.transposed(),
             job.dweight,
             job.dtype,
-            c=job.dweight if job.adds_to_dweight else None,
             alpha=alpha,
-            beta=ONE if job.adds_to_dweight else ZERO,
             alpha_is_zero=job.scale_is_zero,
             depth_varies=True,
         )
+        if job.adds_to_dweight and job.dweight.dtype in HALVES:
+            # Adding in place to a half type rounds the product first, as a residual allows.
+            problem = problem._replace(residual=job.dweight)
+        elif job.adds_to_dweight:
+            problem = problem._replace(c=job.dweight, beta=ONE)
         plan_product(builder, problem)
 
 

@@ -13,6 +13,7 @@ from fuselt._planning.defects import (
     BROADCAST_C,
     GEMM_ROUNDS_EARLY,
     MOST_SPLITS,
+    ROUNDS_BEFORE_ADDING,
     SPLIT_K_TAIL,
     UNALIGNED_BIAS,
     split_drops_tail,
@@ -35,13 +36,11 @@ class Fused(IntEnum):
 
     PRODUCT = 0  # left in the accumulator's type, so that nothing is rounded early
     SUM = 1  # scales, alpha, c and bias too
-    ACTIVATION = 2
+    EPILOGUE = 2  # and the activation, or else the residual
 
 
 def plan_library(builder: Builder, problem: Problem, backend: str, shape: Arrangement) -> None:
     """Stage the matrices, then fuse the most that has a sound algorithm."""
-    if problem.activation is IDENTITY and problem.c is None and problem.residual is not None:
-        problem = problem._replace(c=problem.residual, beta=ONE, residual=None)
     dtype = problem.dtype
     a_type, b_type = (problem.a.dtype, problem.b.dtype) if dtype in FLOAT8S else (dtype, dtype)
     a_extents, b_extents = (shape.rows, shape.depth), (shape.columns, shape.depth)
@@ -97,6 +96,23 @@ def _takes_sum(builder: Builder, problem: Problem, backend: str, shape: Arrangem
     return _has_epilogues(problem, backend) and not (shape.out_by_columns and problem.c)
 
 
+def _takes_rest(builder: Builder, problem: Problem, backend: str, shape: Arrangement) -> bool:
+    """Say whether the library can do what follows the sum, and that saves a pass."""
+    if problem.activation is IDENTITY:  # the residual would be its C
+        has_c = problem.c is not None or (problem.bias is not None and shape.out_by_columns)
+        return problem.residual is not None and not has_c
+    extents, by_columns = (shape.rows, shape.columns), shape.out_by_columns
+    direct = in_place(problem.out, problem.out.dtype, extents, by_columns, aligned=shape.padded)
+    # In a pass that is needed anyway the activation is free; but its bits differ.
+    is_copied_back = direct is None and not builder.options.batch_invariant
+    return (
+        problem.activation in EPILOGUES
+        and _has_epilogues(problem, backend)
+        and builder.choice.fuse_activation
+        and not (is_copied_back or problem.residual)
+    )
+
+
 def _scaling(problem: Problem) -> lt.MatrixScale:
     per_row = (view and any(view.strides) for view in (problem.row_scale, problem.column_scale))
     return lt.MatrixScale.OUTER_VEC_32F if any(per_row) else lt.MatrixScale.SCALAR_32F
@@ -116,17 +132,8 @@ def _levels(
     builder: Builder, problem: Problem, backend: str, shape: Arrangement
 ) -> Iterator[Fused]:
     if _takes_sum(builder, problem, backend, shape):
-        extents = (shape.rows, shape.columns)
-        direct = in_place(
-            problem.out, problem.out.dtype, extents, shape.out_by_columns, aligned=shape.padded
-        )
-        # In a pass that is needed anyway the activation is free; but its bits differ.
-        has_pass = problem.residual is not None or (
-            direct is None and not builder.options.batch_invariant
-        )
-        fusable = problem.activation in EPILOGUES and _has_epilogues(problem, backend)
-        if fusable and builder.choice.fuse_activation and not has_pass:
-            yield Fused.ACTIVATION
+        if _takes_rest(builder, problem, backend, shape):
+            yield Fused.EPILOGUE
         yield Fused.SUM
     yield Fused.PRODUCT
 
@@ -143,9 +150,14 @@ class _Call:
         self.rest = problem.after_sum() if level >= Fused.SUM else problem
         self.result_type = problem.out.dtype if level >= Fused.SUM else self.sum_type
         self.epilogue = 0
-        if level == Fused.ACTIVATION:
-            self.epilogue = EPILOGUES[problem.activation]
-            self.rest = self.rest._replace(activation=IDENTITY)
+        self.c_may_be_d = self.result_type == self.sum_type
+        if level == Fused.EPILOGUE:
+            self.rest = problem.bare(problem.out)
+            if problem.residual is None:
+                self.epilogue = EPILOGUES[problem.activation]
+            else:
+                self.inner = problem._replace(c=problem.residual, beta=ONE)
+                self.c_may_be_d = True  # a residual may be added after the rounding
 
     def plan(self, a: View, b: View) -> None:
         """Add the call on the staged matrices, and the passes that it needs."""
@@ -171,7 +183,7 @@ class _Call:
 
         matrices = (first, second, (added, shape.out_by_columns), (d, shape.out_by_columns))
         layouts = [layout for matrix in matrices if (layout := layout_of(*matrix))]
-        gemm = self._gemm(not first[1], second[1], layouts)
+        gemm = self._gemm(not first[1], second[1], layouts, adds_c=c is not None)
         varying = "k" if problem.depth_varies else "m" if shape.out_by_columns else "n"
         if self.backend == "cublaslt":
             algorithm = choose_algorithm(builder, gemm, varying)
@@ -199,15 +211,19 @@ class _Call:
         return self.builder.scratch(full, self.result_type, column_major=shape.out_by_columns)
 
     def _as_c(self, c: View, d: View) -> View:
-        """Return `c` as the library's C, which failing all else is D, filled with it first."""
-        shape = self.shape
+        """Return `c` as the library's C: itself, or a copy, which is in D if that is sound."""
+        builder, shape = self.builder, self.shape
         extents = (shape.rows, shape.columns)
         direct = in_place(c, d.dtype, extents, shape.out_by_columns, aligned=shape.padded)
-        if direct and (self.backend == "cublaslt" or direct.address == d.address):
+        is_d = direct is not None and direct.address == d.address
+        if direct and (self.c_may_be_d if is_d else self.backend == "cublaslt"):
             return direct
-        if c.size > c.without_repeats(keep=0).size and BROADCAST_C.affects(self.builder.target):
-            self.builder.note(str(BROADCAST_C))
-        copy(self.builder, c, d, "the term that the product is added to")
+        if c.size > c.without_repeats().size and BROADCAST_C.affects(builder.target):
+            builder.note(str(BROADCAST_C))
+        if not self.c_may_be_d:
+            builder.note(str(ROUNDS_BEFORE_ADDING))
+            d = builder.scratch(d.shape, d.dtype, column_major=shape.out_by_columns)
+        copy(builder, c, d, "the term that the product is added to")
         return d
 
     def _with_scales(self, addresses: Addresses) -> Addresses:
@@ -222,7 +238,7 @@ class _Call:
         b_scale = staged_vector(self.builder, "x's scales", rows, FLOAT32, lengths[1])
         return addresses._replace(a_scale=a_scale.address, b_scale=b_scale.address)
 
-    def _gemm(self, transa: bool, transb: bool, layouts: list[Layout]) -> Gemm:
+    def _gemm(self, transa: bool, transb: bool, layouts: list[Layout], *, adds_c: bool) -> Gemm:
         builder, problem, options = self.builder, self.problem, self.builder.options
         a, b, c, d = layouts
         return Gemm(
@@ -236,6 +252,7 @@ class _Call:
             compute_type=precision.compute_type(options, problem),
             scale_type=self.sum_type,
             epilogue=lt.Epilogue(self.epilogue or lt.Epilogue.DEFAULT),
+            adds_c=adds_c,
             scaling=_scaling(problem) if self.inner.is_scaled else None,
             fast_accumulation=options.fp8_fast_accumulation and problem.dtype in FLOAT8S,
             sm_count_target=precision.sm_count_target(builder),

@@ -42,6 +42,7 @@ class Gemm(NamedTuple):
     compute_type: lt.ComputeType
     scale_type: DType
     epilogue: lt.Epilogue
+    adds_c: bool
     scaling: lt.MatrixScale | None
     fast_accumulation: bool
     sm_count_target: int
@@ -57,7 +58,7 @@ class Gemm(NamedTuple):
         """Return the problem that one row count of the bucket poses."""
 
         def bound(layout: Layout) -> Layout:
-            sizes = (rows if isinstance(size, Rows) else size for size in layout[1:3])
+            sizes = (size.at(rows) if isinstance(size, Rows) else size for size in layout[1:3])
             return Layout(layout.dtype, next(sizes), next(sizes), *layout[3:])
 
         return self._replace(a=bound(self.a), b=bound(self.b), c=bound(self.c), d=bound(self.d))

@@ -5,7 +5,7 @@ from itertools import pairwise
 from fuselt._activations import IDENTITY
 from fuselt._dtypes import FLOAT8S
 from fuselt._errors import UnsupportedError
-from fuselt._planning import bf16x3, padding, pieces
+from fuselt._planning import bf16x3, interleaving, padding, pieces
 from fuselt._planning.batches import simplify_batches
 from fuselt._planning.builder import Builder, Choice, OverBudgetError
 from fuselt._planning.library import plan_library
@@ -134,9 +134,22 @@ def _plan_whole(builder: Builder, problem: Problem, backend: str, route: str | N
     else:
         is_faster = not builder.frugal and padding.padding_pays(builder, problem)
     shape = padding.arrange(builder, problem, padded=is_required or is_faster)
+    is_optional = is_faster and not is_required
+    if (
+        is_optional
+        and backend == "cublaslt"
+        and route is None
+        and interleaving.pays(problem, shape)
+    ):
+        classes, edges = interleaving.rewrite(builder, problem)
+        for piece in classes:
+            _plan_piece(builder, piece, backend, "unpadded")
+        for piece in edges:
+            _plan_piece(builder, piece, backend, "skinny")
+        return
     if shape.padded and padding.copies_needed(problem, shape):
         builder.note("sizes and addresses are padded to 16 bytes, as the fast kernels need")
-    if is_faster and not is_required and padding.spares_weights(problem, shape):
+    if is_optional and padding.spares_weights(problem, shape):
         whole = shape.columns - VECTOR_BYTES // problem.dtype.itemsize
         builder.note("the odd last columns are done apart, so that the weight is not copied")
         _plan_piece(builder, problem.piece(COLUMNS, 0, whole), backend, "padded")

@@ -33,7 +33,7 @@ def plan_reference(builder: Builder, problem: Problem) -> None:
         f"the product, with {describe_epilogue(problem)}",
         Geometry(grid, (_TILE, _TILE, 1)),
         [*epilogue_words(problem), *matrix_words(a), *matrix_words(b), word(problem.depth)],
-        epilogue_constants(problem) | types | {"ALIGNED": False},
+        epilogue_constants(problem, lean=False) | types | {"ALIGNED": False},
         writes=[problem.out],
         activation=problem.activation,
     )

@@ -38,7 +38,21 @@ class Rows(int):
     reaches a kernel or the library as an extent must be the `Rows` itself.
     """
 
-    __slots__ = ()
+    first, period = 0, 1  # it counts every `period`-th row, from row `first`
+
+    def at(self, rows: int) -> int:
+        """Return its value in a call with this many rows."""
+        return ceil_div(rows - self.first, self.period)
+
+
+def share_of(rows: int, first: int, period: int) -> int:
+    """Return how many of `rows` are at `first`, `first + period` and so on."""
+    count = ceil_div(rows - first, period)
+    if not isinstance(rows, Rows):
+        return count
+    share = Rows(count)
+    share.first, share.period = first, period
+    return share
 
 
 class ExactRowsNeeded(Exception):  # noqa: N818 (a request, not a failure)
@@ -75,7 +89,9 @@ class Word(NamedTuple):
 
 def word(size: int) -> Word:
     """Return the word for a size or stride."""
-    return Word(per_row=1) if isinstance(size, Rows) else Word(size)
+    if isinstance(size, Rows) and size.period == 1:
+        return Word(per_row=1)
+    return Word(fixed(size))
 
 
 class Scalar(NamedTuple):

@@ -33,7 +33,7 @@ _THIN_WARPS_PER_SM = 24  # enough of those loads to fill the memory pipeline
 _THIN_LEAST_TALL = 512  # below this the library's split-K spreads the work better
 _SHALLOW_TERMS = 8
 _SHALLOW_DEPTH = 4
-_SHALLOW_BLOCKS_PER_SM = 16
+_SHALLOW_BLOCKS_PER_SM = 6
 _TILE_TERMS = 128
 _TILE_BLOCKS_PER_SM = 2
 _TILE_WEIGHT_BYTES = 32 << 10
@@ -76,7 +76,7 @@ def _launch(
         f"the product, with {describe_epilogue(problem)}",
         geometry,
         [*words, *extra_words],
-        epilogue_constants(problem) | types | constants,
+        epilogue_constants(problem, lean=name != "thin") | types | constants,
         writes=[problem.out],
         activation=problem.activation,
     )
@@ -105,9 +105,8 @@ def _thin(builder: Builder, problem: Problem, insist: bool) -> bool:
     warps_wanted = _THIN_WARPS_PER_SM * builder.target.multiprocessors
     tiles = 2 if gated or tall_rows >= 32 * warps_wanted or few_rows > 8 else 1
     groups = ceil_div(tall_rows, 8 if gated else 8 * tiles)
-    split = 1
-    while split < min(_WARPS, steps) and groups * split < warps_wanted:
-        split *= 2
+    is_short = steps <= 2 and groups >= warps_wanted
+    split = 1 if is_short else min(_WARPS, 1 << (steps - 1).bit_length())
     geometry = Geometry((ceil_div(groups, _WARPS // split), 1, 1), (_WARP, split, _WARPS // split))
     constants: dict[str, Constant] = {
         "ALIGNED": all_aligned([tall, few], lanes),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuselt._dtypes import UINT8, DType
-from fuselt._planning.sizes import Rows, Word, fixed
+from fuselt._planning.sizes import Word, fixed, word
 
 VECTOR_BYTES = 16  # the widest access; no kernel asks for more alignment than this
 
@@ -89,7 +89,7 @@ class View(NamedTuple):
         """Return the address of the lowest byte, and the one past the highest."""
         constants, per_row = [self.offset, self.offset + self.dtype.itemsize], [0, 0]
         for size, stride in zip(self.shape, self.strides, strict=True):
-            if isinstance(size, Rows):
+            if word(size).per_row:
                 per_row[stride > 0] += stride
                 constants[stride > 0] -= stride
             else:

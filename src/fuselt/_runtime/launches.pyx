@@ -15,7 +15,7 @@ from fuselt.lt._scalars cimport Scalar, pack_scalar
 from fuselt import lt
 from fuselt._planning.defects import striking
 from fuselt._planning.plan import KernelStep
-from fuselt._planning.sizes import Rows, word
+from fuselt._planning.sizes import Rows
 from fuselt._runtime.descriptors import DATA_TYPES, describe
 
 cdef enum:
@@ -102,17 +102,15 @@ cdef struct LibraryArguments:
     void* a_scale
     void* b_scale
     double alpha_real, alpha_imag, beta_real, beta_imag
-    int64_t m, n, k
 
 
 cdef enum:
-    LIBRARY_WORDS = 14
+    LIBRARY_WORDS = 11
 
 
 cdef class LibraryLaunch(WordLaunch):
     def __init__(self, step, device):
-        sizes = (step.gemm.d.rows, step.gemm.d.columns, step.gemm.depth)
-        self.keep(step, device, (*step.addresses, *step.alpha, *step.beta, *map(word, sizes)))
+        self.keep(step, device, (*step.addresses, *step.alpha, *step.beta))
 
     cdef inline LibraryArguments arguments(self, const Frame* frame) noexcept:
         cdef int64_t values[LIBRARY_WORDS]
@@ -131,9 +129,9 @@ cdef class GemmLaunch(LibraryLaunch):
 
     cdef int run(self, const Frame* frame) except -1:
         cdef LibraryArguments call = self.arguments(frame)
-        gemm = self.step.gemm
+        gemm = self.step.gemm.at(frame.rows)
         self.handle.gemm(
-            gemm.transa, gemm.transb, call.m, call.n, call.k,
+            gemm.transa, gemm.transb, gemm.d.rows, gemm.d.columns, gemm.depth,
             number(call.alpha_real, call.alpha_imag),
             <size_t>call.a, DATA_TYPES[gemm.a.dtype], gemm.a.ld,
             <size_t>call.b, DATA_TYPES[gemm.b.dtype], gemm.b.ld,
@@ -164,7 +162,8 @@ cdef class Descriptors:
     cdef abi.cublasLtMatmulDesc_t operation
     cdef abi.cublasLtMatrixLayout_t layouts[4]
     cdef int varying[4]  # the attribute of each layout that is the row count, or -1
-    cdef int64_t rows
+    cdef int64_t rows, first, period
+    cdef void* bias
 
     def __init__(self, gemm):
         cdef int i
@@ -173,18 +172,21 @@ cdef class Descriptors:
         for i, layout in enumerate((gemm.a, gemm.b, gemm.c, gemm.d)):
             self.layouts[i] = (<MatrixLayout>self.owners[i + 1]).pointer
             self.varying[i] = -1
-            if isinstance(layout.rows, Rows):
-                self.varying[i] = abi.CUBLASLT_MATRIX_LAYOUT_ROWS
-            elif isinstance(layout.columns, Rows):
-                self.varying[i] = abi.CUBLASLT_MATRIX_LAYOUT_COLS
+            for size, attribute in (
+                (layout.rows, abi.CUBLASLT_MATRIX_LAYOUT_ROWS),
+                (layout.columns, abi.CUBLASLT_MATRIX_LAYOUT_COLS),
+            ):
+                if isinstance(size, Rows):
+                    self.varying[i], self.first, self.period = attribute, size.first, size.period
 
     cdef int set_rows(self, const CublasApi* api, int64_t rows) except -1:
-        cdef uint64_t value = rows
+        cdef uint64_t value
         cdef int i, status
         if rows == self.rows:
             return 0
         for i in range(4):
             if self.varying[i] >= 0:
+                value = (rows - self.first + self.period - 1) // self.period
                 status = api.cublasLtMatrixLayoutSetAttribute(
                     self.layouts[i], <abi.cublasLtMatrixLayoutAttribute_t>self.varying[i],
                     &value, sizeof(value),
@@ -257,7 +259,9 @@ cdef class MatmulLaunch(LibraryLaunch):
         pack_scalar(&alpha, self.scale_type, call.alpha_real, call.alpha_imag)
         pack_scalar(&beta, self.scale_type, call.beta_real, call.beta_imag)
         cdef Descriptors held = self.take(frame.rows)
-        held.set_pointer(self.api, abi.CUBLASLT_MATMUL_DESC_BIAS_POINTER, call.bias)
+        if call.bias != held.bias:
+            held.set_pointer(self.api, abi.CUBLASLT_MATMUL_DESC_BIAS_POINTER, call.bias)
+            held.bias = call.bias
         held.set_pointer(self.api, abi.CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, call.a_scale)
         held.set_pointer(self.api, abi.CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, call.b_scale)
         with nogil:

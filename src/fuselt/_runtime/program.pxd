@@ -12,6 +12,6 @@ cdef class Program:
     cdef set served_rows
 
     cpdef int load(self) except -1
-    cpdef bint serves(self, int64_t rows) except -1
+    cdef bint serves(self, int64_t rows) except -1
     cdef int run(self, Frame* frame) except -1
     cdef int run_in(self, Frame* frame, size_t memory) except -1

@@ -7,11 +7,13 @@ from fuselt._runtime.driver cimport is_capturing
 from fuselt._runtime.launches cimport FIRST_SCALAR, SCRATCH, WORKSPACE, Launch, Scalars
 
 from fuselt._errors import CublasError
-from fuselt._runtime.graphs import captured_scratch
+from fuselt._runtime import scratch
 from fuselt._runtime.launches import launch_for
 
 cdef enum:
     REMEMBERED_ROW_COUNTS = 256
+
+cdef set residents = scratch.residents
 
 
 class LaunchError(Exception):
@@ -42,7 +44,7 @@ cdef class Program:
             launch.load()
         return 0
 
-    cpdef bint serves(self, int64_t rows) except -1:
+    cdef bint serves(self, int64_t rows) except -1:
         """Say whether every algorithm is valid, and free of defects, at this row count."""
         cdef Launch launch
         if rows != self.latest_rows and rows not in self.served_rows:
@@ -58,8 +60,8 @@ cdef class Program:
     cdef int run(self, Frame* frame) except -1:
         if self.total_bytes == 0:
             return self.run_in(frame, 0)
-        if is_capturing(frame.stream):
-            with captured_scratch(self.total_bytes, frame.stream) as address:
+        if frame.stream not in residents or is_capturing(frame.stream):
+            with scratch.scratch_for(self.total_bytes, frame.stream) as address:
                 self.run_in(frame, address)
             return 0
         # The pool hands a freed block only to the same stream, so it can go back at once.

@@ -18,7 +18,7 @@ _COLD_ROWS = 128  # up to here the weights are the traffic, and a model finds th
 _MOST_COPIES = 64
 _SAMPLE_MS = 0.3
 _MOST_CALLS = 64
-_MOST_COMPARED_BYTES = 64 << 20
+_MOST_COMPARED_BYTES = 16 << 20
 
 
 def _extent(view: View) -> int:

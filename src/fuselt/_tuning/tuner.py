@@ -8,7 +8,7 @@ import numpy as np
 
 from fuselt._dtypes import Array, DType, is_integral
 from fuselt._options import Options
-from fuselt._planning.algorithms import representative
+from fuselt._planning.algorithms import representative, unsplit
 from fuselt._planning.builder import Builder, Choice, NoAlgorithmError
 from fuselt._planning.plan import Plan
 from fuselt._planning.problem import Problem
@@ -16,6 +16,7 @@ from fuselt._planning.product import plan_product
 from fuselt._runtime.device import Device
 from fuselt._runtime.graphs import release_ended
 from fuselt._runtime.program import LaunchError, Program
+from fuselt._runtime.streams import made_current
 from fuselt._tuning.bench import Bench
 
 _ALGORITHMS = 16  # for the default plan; the other plans get a quarter as many
@@ -39,11 +40,11 @@ def _candidates(
     device: Device, options: Options, problem: Problem
 ) -> Iterator[tuple[Choice, Plan]]:
     """Yield distinct plans, the default first."""
-    seen = set()
+    seen: set[object] = set()
 
     def is_new(plan: Plan | None) -> bool:
         known = len(seen)
-        seen.add(plan and plan.steps)
+        seen.add(None if plan is None else plan.steps)
         return plan is not None and len(seen) > known
 
     routes = [Choice(route, fuse) for fuse in (True, False) for route in ("padded", "unpadded")]
@@ -56,7 +57,10 @@ def _candidates(
             continue
         gemm = representative(plan.library_steps[0].gemm, "k" if problem.depth_varies else "n")
         count = _ALGORITHMS if choice == Choice() else _ALGORITHMS // 4
-        for algorithm in device.candidates(gemm, count):
+        for algorithm in (
+            *device.candidates(gemm, count),
+            *device.candidates(unsplit(gemm), count // 4),
+        ):
             variant = choice._replace(algorithm=algorithm.to_bytes())
             other = _plan(device, options, problem, variant)
             if other is not None and is_new(other):
@@ -88,7 +92,7 @@ def tune(device: Device, options: Options, problem: Problem) -> Choice:
     cupy.cuda.get_current_stream().synchronize()  # the caller's work would spoil the timings
     stream = cupy.cuda.Stream(non_blocking=True)
     try:
-        with stream:
+        with made_current(stream):
             return _fastest(Bench(device, problem), device, candidates, problem.out.dtype)
     finally:
         stream.synchronize()

@@ -1,5 +1,7 @@
-"""Ordering the use of prepared arrays after the work, on whichever stream, that fills them."""
+"""The current stream: asking about it, switching it, and ordering it after other work."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fuselt._runtime.driver import RelaxedCapture, is_capturing
@@ -33,3 +35,16 @@ def capturing_now() -> bool:
     import cupy
 
     return is_capturing(cupy.cuda.get_current_stream().ptr)
+
+
+@contextmanager
+def made_current(stream: Any) -> Iterator[None]:
+    """Switch streams and back. CuPy's own `with` would forget a stream that was set by `use`."""
+    import cupy
+
+    before = cupy.cuda.get_current_stream()
+    stream.use()
+    try:
+        yield
+    finally:
+        before.use()

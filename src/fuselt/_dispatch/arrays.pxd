@@ -1,0 +1,21 @@
+from libc.stdint cimport int64_t
+
+
+cdef enum:
+    MAX_AXES = 64
+    NO_DEVICE = -1
+
+
+cdef struct Axis:
+    int64_t size, stride  # the stride is 0 if the size is 1
+
+
+cdef struct Operand:
+    int64_t address, row_stride
+    int ndim, dtype, itemsize
+    bint is_folded
+    Axis axes[MAX_AXES]
+
+
+cdef int read_operand(Operand* operand, array) except -2
+cdef int64_t address_of(array) except? -1

@@ -1,0 +1,3 @@
+from types import ModuleType
+
+def learn_layout(cupy: ModuleType, trust: bool = True) -> bool: ...

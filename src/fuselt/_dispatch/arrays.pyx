@@ -1,0 +1,123 @@
+# cython: boundscheck=False, wraparound=False, cdivision=True
+"""Reading a CuPy array from C.
+
+CuPy has no C API, and its attributes build tuples and integers: for four operands that costs more
+than all the rest of a call. So the fields are read in place, once probe arrays have shown that
+this CuPy lays them out as expected. Any other CuPy is read through its attributes.
+"""
+
+from cpython.object cimport PyObject
+
+cdef enum:
+    KNOWN_TYPES = 4
+
+cdef struct Vector:  # std::vector<Py_ssize_t>
+    Py_ssize_t* begin
+    Py_ssize_t* end
+    Py_ssize_t* capacity
+
+cdef struct PointerFields:  # cupy.cuda.MemoryPointer
+    void* header[3]
+    int64_t ptr
+    int device_id
+
+cdef struct ArrayFields:  # cupy.ndarray
+    void* header[4]
+    Py_ssize_t size
+    Vector shape, strides
+    int flags[3]
+    PyObject* dtype
+    PointerFields* data
+
+cdef bint reads_in_place = False
+
+# Recognising a dtype object costs less than asking for its number and size.
+cdef list known_dtypes = [None] * KNOWN_TYPES
+cdef int known_numbers[KNOWN_TYPES]
+cdef int known_sizes[KNOWN_TYPES]
+cdef int next_known = 0
+
+
+cdef bint holds(const Vector* vector, tuple values):
+    if vector.end - vector.begin != len(values) or vector.capacity < vector.end:
+        return False
+    return all([vector.begin[i] == value for i, value in enumerate(values)])
+
+
+cdef bint is_laid_out_as_expected(array):
+    """Compare the fields with the attributes, following no pointer until its neighbours fit."""
+    cdef const ArrayFields* fields = <ArrayFields*><PyObject*>array
+    dtype, data = array.dtype, array.data
+    return (
+        type(array).__basicsize__ >= sizeof(ArrayFields)
+        and type(data).__basicsize__ >= sizeof(PointerFields)
+        and fields.size == array.size
+        and fields.dtype == <PyObject*>dtype
+        and <PyObject*>fields.data == <PyObject*>data
+        and fields.data.ptr == data.ptr
+        and fields.data.device_id == data.device_id
+        and holds(&fields.shape, array.shape)
+        and holds(&fields.strides, array.strides)
+    )
+
+
+def learn_layout(cupy, bint trust=True):
+    """Decide how arrays are read, and say whether it is in place. This touches no GPU."""
+    global reads_in_place
+    memory = cupy.cuda.UnownedMemory(1 << 20, 1 << 16, None, 5)
+    probes = [
+        cupy.ndarray((3, 5, 7), "float16", cupy.cuda.MemoryPointer(memory, 18), (280, 2, 20)),
+        cupy.ndarray((11,), "float64", cupy.cuda.MemoryPointer(memory, 64)),
+    ]
+    reads_in_place = trust and all([is_laid_out_as_expected(probe) for probe in probes])
+    return reads_in_place
+
+
+cdef inline int read_dtype(Operand* operand, dtype) except -1:
+    global next_known
+    cdef int i
+    for i in range(KNOWN_TYPES):
+        if dtype is known_dtypes[i]:
+            operand.dtype, operand.itemsize = known_numbers[i], known_sizes[i]
+            return 0
+    operand.dtype, operand.itemsize = 2 * dtype.num + dtype.isnative, dtype.itemsize
+    i = next_known = (next_known + 1) % KNOWN_TYPES
+    known_numbers[i], known_sizes[i], known_dtypes[i] = operand.dtype, operand.itemsize, dtype
+    return 0
+
+
+cdef inline int set_rank(Operand* operand, Py_ssize_t ndim) except -1:
+    if ndim > MAX_AXES:
+        raise ValueError(f"an operand has {ndim} axes; merge some with reshape")
+    operand.ndim, operand.is_folded = ndim, False
+    return 0
+
+
+cdef inline Axis axis_of(int64_t size, int64_t stride) noexcept:
+    return Axis(size, 0 if size == 1 else stride)
+
+
+cdef int read_operand(Operand* operand, array) except -2:
+    """Describe a CuPy array, and return its device, or NO_DEVICE if it has no memory."""
+    cdef const ArrayFields* fields = <ArrayFields*><PyObject*>array
+    cdef int axis, device
+    if reads_in_place:
+        set_rank(operand, fields.shape.end - fields.shape.begin)
+        for axis in range(operand.ndim):
+            operand.axes[axis] = axis_of(fields.shape.begin[axis], fields.strides.begin[axis])
+        read_dtype(operand, <object>fields.dtype)
+        operand.address, device = fields.data.ptr, fields.data.device_id
+    else:
+        shape, strides, data = array.shape, array.strides, array.data
+        set_rank(operand, len(shape))
+        for axis in range(operand.ndim):
+            operand.axes[axis] = axis_of(shape[axis], strides[axis])
+        read_dtype(operand, array.dtype)
+        operand.address, device = data.ptr, data.device_id
+    return device if operand.address else NO_DEVICE
+
+
+cdef int64_t address_of(array) except? -1:
+    if reads_in_place:
+        return (<ArrayFields*><PyObject*>array).data.ptr
+    return array.data.ptr
