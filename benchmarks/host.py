@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from operator import sub, truediv
 from typing import Any
 
 import cupy
@@ -19,7 +20,7 @@ MOST_ROWS = 8192
 BURST, ROUNDS = 20, 20  # of new row counts, for each contender
 
 
-def per_call(run: Run, with_torch: bool) -> dict[str, float]:
+def per_call(run: Run, with_torch: bool) -> dict[str, list[float]]:
     """Time one call, again and again. Each is spelt in full, so none pays for a wrapper."""
     x, weight, bias = data.operands(M, K, N, DTYPE)
     out = cupy.empty((M, N), DTYPE)
@@ -44,15 +45,22 @@ def per_call(run: Run, with_torch: bool) -> dict[str, float]:
     bursts = {n: c if isinstance(c, BareMatmul) else timing.looped(c) for n, c in calls.items()}
     samples = timing.host_samples(bursts, count=100, rounds=101)
     times = {name: timing.summarise(values, "clock") for name, values in samples.items()}
-    medians = {name: each.median for name, each in times.items()}
-    if {"fuselt out=", "bare C"} <= set(samples):
-        # The processor's speed drifts by more than this difference, so take it round by round.
-        pairs = zip(samples["fuselt out="], samples["bare C"], strict=True)
-        medians["over"] = statistics.median(ours - bare for ours, bare in pairs)
     run.record["per_call"] = {name: each._asdict() for name, each in times.items()}
     with run.attempt("explain"):
         run.record["plan"] = str(fuselt.explain(linear, x, weight, bias, activation="relu"))
-    return medians
+    return samples
+
+
+def paired(
+    samples: dict[str, list[float]],
+    first: str,
+    combine: Callable[[float, float], float],
+    second: str,
+) -> float | None:
+    """Compare round by round, since the processor's speed drifts by more than the differences."""
+    if first not in samples or second not in samples:
+        return None
+    return statistics.median(map(combine, samples[first], samples[second]))
 
 
 def new_row_counts(run: Run, with_torch: bool) -> dict[str, float]:
@@ -95,15 +103,15 @@ def main() -> int:
     run = Run("host", parser(__doc__).parse_args())
     run.record["problem"] = f"{M}x{K}x{N} {DTYPE}, bias and ReLU"
     with_torch = run.has_torch()
-    same: dict[str, float] = {}
+    same: dict[str, list[float]] = {}
     fresh: dict[str, float] = {}
     with run.attempt("per call"):
         same = per_call(run, with_torch)
     with run.attempt("new rows"):
         fresh = new_row_counts(run, with_torch)
-    run.bar("us over bare C, with out=", same.get("over"), most=2.5)
-    run.bar("PyTorch / fuselt", ratio(same.get("torch"), same.get("fuselt")), least=1.2)
-    run.bar("CuPy / fuselt", ratio(same.get("cupy"), same.get("fuselt")), least=3.5)
+    run.bar("us over bare C, with out=", paired(same, "fuselt out=", sub, "bare C"), most=2.5)
+    run.bar("PyTorch / fuselt", paired(same, "torch", truediv, "fuselt"), least=1.2)
+    run.bar("CuPy / fuselt", paired(same, "cupy", truediv, "fuselt"), least=3.5)
     run.bar(
         "PyTorch / fuselt, new row count", ratio(fresh.get("torch"), fresh.get("fuselt")), least=8
     )

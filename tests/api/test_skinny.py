@@ -26,7 +26,7 @@ from support import (
 # For each kind of shape, one with 16-byte rows and one without. N is even, for the gates.
 FEW_ROWS = [(1, 264, 1040), (3, 133, 1030)]
 FEW_COLUMNS = [(1040, 264, 2), (1030, 133, 4)]
-FEW_ODD_TERMS = [(8200, 27, 16), (8193, 127, 24)]
+FEW_ODD_TERMS = [(8200, 27, 16), (8193, 63, 24)]
 FEWEST_TERMS = [(8200, 4, 16), (8193, 3, 22)]
 
 

@@ -19,3 +19,4 @@ cdef struct Operand:
 
 cdef int read_operand(Operand* operand, array) except -2
 cdef int64_t address_of(array) except? -1
+cdef object new_array(tuple shape, dtype)

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""Reading a CuPy array from C.
+"""Reading and making CuPy arrays from C.
 
 CuPy has no C API, and its attributes build tuples and integers: for four operands that costs more
 than all the rest of a call. So the fields are read in place, once probe arrays have shown that
@@ -30,6 +30,8 @@ cdef struct ArrayFields:  # cupy.ndarray
     PointerFields* data
 
 cdef bint reads_in_place = False
+cdef object ndarray = None
+cdef object new_uninitialised = None  # what `ndarray(...)` comes to, less its Python-level wrapping
 
 # Recognising a dtype object costs less than asking for its number and size.
 cdef list known_dtypes = [None] * KNOWN_TYPES
@@ -63,14 +65,34 @@ cdef bint is_laid_out_as_expected(array):
 
 def learn_layout(cupy, bint trust=True):
     """Decide how arrays are read, and say whether it is in place. This touches no GPU."""
-    global reads_in_place
+    global reads_in_place, ndarray, new_uninitialised
     memory = cupy.cuda.UnownedMemory(1 << 20, 1 << 16, None, 5)
     probes = [
         cupy.ndarray((3, 5, 7), "float16", cupy.cuda.MemoryPointer(memory, 18), (280, 2, 20)),
         cupy.ndarray((11,), "float64", cupy.cuda.MemoryPointer(memory, 64)),
     ]
     reads_in_place = trust and all([is_laid_out_as_expected(probe) for probe in probes])
+    ndarray, new_uninitialised = cupy.ndarray, None
+    if reads_in_place and can_be_made_in_two_steps(probes[1]):
+        new_uninitialised = ndarray.__base__.__new__
     return reads_in_place
+
+
+cdef bint can_be_made_in_two_steps(model):
+    try:
+        twin = ndarray.__base__.__new__(ndarray)
+        twin._init(model.shape, model.dtype, model.data)
+    except (AttributeError, TypeError):
+        return False
+    return (twin.shape, twin.strides, twin.dtype) == (model.shape, model.strides, model.dtype)
+
+
+cdef object new_array(tuple shape, dtype):
+    if new_uninitialised is None:
+        return ndarray(shape, dtype)
+    array = new_uninitialised(ndarray)
+    array._init(shape, dtype)
+    return array
 
 
 cdef inline int read_dtype(Operand* operand, dtype) except -1:

@@ -9,7 +9,7 @@ from cpython.contextvars cimport get_value
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.string cimport memcmp, memcpy
 
-from fuselt._dispatch.arrays cimport address_of, read_operand
+from fuselt._dispatch.arrays cimport address_of, new_array, read_operand
 from fuselt._dispatch.keys cimport make_key, readings_of, relate
 from fuselt._runtime.driver cimport any_graph_ended, current_device, is_capturing
 from fuselt._runtime.launches cimport FIRST_SCALAR, ZERO
@@ -204,7 +204,7 @@ cdef class Dispatcher:
         for slot, shape, dtype, has_rows in entry.new_results:
             if has_rows and call.rows:
                 shape = with_leading_axes(&call, shape[len(shape) - 1])
-            arrays[slot] = result = ndarray(shape, dtype)
+            arrays[slot] = result = new_array(shape, dtype)
             frame.slots[slot] = address_of(result)
         frame.slots[<int>ZERO] = 0
         memcpy(&frame.slots[<int>FIRST_SCALAR], scalars, sizeof(Scalars))

@@ -11,13 +11,19 @@ struct Arguments {
 KERNEL(Arguments p) {
   await_predecessor();
   const Extent& extent = p.epilogue.extent;
+  // Through shared memory, since a thread's own weights are too far apart to load well.
+  __shared__ Source shared[TERMS][WIDEST_BLOCK * LANES];
+  int width = blockDim.x * LANES, threads = blockDim.x * blockDim.y;
+  for (int item = threadIdx.y * blockDim.x + threadIdx.x; item < width * TERMS; item += threads) {
+    Row source(extent, 0, min(blockIdx.x * i64(width) + item / TERMS, extent.columns - 1));
+    shared[item % TERMS][item / TERMS] = p.b.at<Source>(source, item % TERMS);
+  }
+  __syncthreads();
   Product weights[TERMS][LANES];
 #pragma unroll
-  for (int i = 0; i < LANES; ++i) {
-    Row source(extent, 0, min(first_column() + i, extent.columns - 1));
+  for (int k = 0; k < TERMS; ++k)
 #pragma unroll
-    for (int k = 0; k < TERMS; ++k) weights[k][i] = widen(p.b.at<Source>(source, k));
-  }
+    for (int i = 0; i < LANES; ++i) weights[k][i] = widen(shared[k][threadIdx.x * LANES + i]);
   sweep(
       extent, nullptr,
       [&](const Row& row, i64) {

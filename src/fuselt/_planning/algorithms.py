@@ -1,5 +1,6 @@
 """Choosing cuBLASLt's algorithm. Fresh, reused and stored ones all pass the same checks."""
 
+import math
 from collections.abc import Iterator
 
 from fuselt import lt
@@ -18,6 +19,7 @@ _UNSPLIT_ROWS, _UNSPLIT_COLUMNS = 128, 24  # the columns are per multiprocessor
 _BUSY_WAVES = 0.6
 _SHORT_DEPTH = 2048  # beyond it the epilogue is too small a part to matter
 _TILE_128X128 = 20
+_OCCUPANCY_GIVEN_UP = 0.04
 
 
 class EpilogueDefectError(Exception):
@@ -76,6 +78,11 @@ def unsplit(gemm: Gemm) -> Gemm:
     return gemm._replace(reduction_mask=lt.ReductionScheme.NONE, workspace_limit=limit)
 
 
+def _occupancy(algorithm: lt.Algorithm) -> float:
+    """Return the share of the GPU that is busy, given that the last wave may not be full."""
+    return algorithm.waves / max(1, math.ceil(algorithm.waves))
+
+
 def _favourites(builder: Builder, gemm: Gemm, first: lt.Algorithm) -> Iterator[lt.Algorithm]:
     """Yield what beats the heuristic's first choice on Hopper, in two cases that it misjudges."""
     if builder.target.capability != (9, 0) or gemm.d.dtype not in HALVES:
@@ -89,7 +96,10 @@ def _favourites(builder: Builder, gemm: Gemm, first: lt.Algorithm) -> Iterator[l
     elif gemm.epilogue & lt.Epilogue.GELU and first.waves > 2 and gemm.depth <= _SHORT_DEPTH:
         # This tile's kernel computes one tile's GELU while it multiplies the next.
         rivals = builder.heuristics.candidates(gemm, _MANY_CANDIDATES)
-        yield from (a for a in rivals if (a.id, a.tile_id) == (first.id, _TILE_128X128))
+        for rival in rivals:
+            is_as_busy = _occupancy(rival) >= _occupancy(first) - _OCCUPANCY_GIVEN_UP
+            if (rival.id, rival.tile_id) == (first.id, _TILE_128X128) and is_as_busy:
+                yield rival
 
 
 def _candidates(builder: Builder, gemm: Gemm, varying: str) -> Iterator[lt.Algorithm]:

@@ -16,7 +16,7 @@ from fuselt._planning.views import VECTOR_BYTES, View
 THREADS = 256
 MAX_GRID = 65535  # in y and z; kernels loop over what is beyond
 _MAX_PACK_BYTES = 64
-_WIDEST_BLOCK = 128
+WIDEST_BLOCK = 128
 
 
 class Geometry(NamedTuple):
@@ -111,7 +111,7 @@ def all_aligned(views: Iterable[View], lanes: int) -> bool:
 def sweep_geometry(shape: Sequence[int], lanes: int, depth: int, lead: int = 0) -> Geometry:
     """Cover `shape` for sweep.cuh, whose packs may start up to `lead` columns early."""
     packs = ceil_div(shape[-1] + lead, lanes)
-    blocks = ceil_div(packs, _WIDEST_BLOCK)
+    blocks = ceil_div(packs, WIDEST_BLOCK)
     width = packs if blocks == 1 else round_up(ceil_div(packs, blocks), 8)
     height = THREADS // width
     row_blocks, batches = ceil_div(shape[-2], height * depth), math.prod(shape[:-2])

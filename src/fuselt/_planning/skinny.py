@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from fuselt._activations import GELU_TANH, IDENTITY, RELU
-from fuselt._dtypes import COMPLEXES, FLOAT32, HALVES, REALS
+from fuselt._activations import IDENTITY
+from fuselt._dtypes import COMPLEXES, FLOAT64, HALVES, REALS
 from fuselt._kernels.source import Constant
 from fuselt._planning.arguments import (
     MAX_GRID,
     THREADS,
+    WIDEST_BLOCK,
     Geometry,
     all_aligned,
     describe_epilogue,
@@ -20,6 +21,7 @@ from fuselt._planning.arguments import (
     sweep_geometry,
 )
 from fuselt._planning.builder import Builder
+from fuselt._planning.library import EPILOGUES
 from fuselt._planning.precision import full_compute_type, may_split, sum_type
 from fuselt._planning.problem import Problem
 from fuselt._planning.sizes import Rows, Word, ceil_div, round_up, word
@@ -29,7 +31,7 @@ _WARP = 32
 _WARPS = THREADS // _WARP
 
 _THIN_DEPTH = 4  # loads that a lane has in flight for each tile
-_THIN_WARPS_PER_SM = 24  # enough of those loads to fill the memory pipeline
+_THIN_WARPS_PER_SM = 32  # what the registers allow
 _THIN_LEAST_TALL = 512  # below this the library's split-K spreads the work better
 _SHALLOW_TERMS = 8
 _SHALLOW_DEPTH = 4
@@ -82,6 +84,23 @@ def _launch(
     )
 
 
+def _suits_library(problem: Problem) -> bool:
+    """Say whether the library would do it all in one launch of an aligned kernel."""
+    is_fused = problem.activation is IDENTITY or (
+        problem.activation in EPILOGUES and problem.residual is None
+    )
+    return is_fused and all_aligned([problem.a, problem.b, problem.out], 8)
+
+
+def _thin_split(steps: int, groups: int, multiprocessors: int) -> int:
+    """Return how many warps share a sum: the most that leaves no thin last wave of blocks."""
+    if steps <= 2 and groups >= _THIN_WARPS_PER_SM * multiprocessors:
+        return 1
+    most = min(_WARPS, 1 << (steps - 1).bit_length())
+    in_one_wave = _THIN_WARPS_PER_SM // ceil_div(groups, multiprocessors)
+    return min(most, in_one_wave) if in_one_wave >= _WARPS // 2 else most
+
+
 def _thin(builder: Builder, problem: Problem, insist: bool) -> bool:
     """A few rows, or a few columns."""
     gated, is_half = problem.activation.gated, problem.dtype in HALVES
@@ -94,19 +113,22 @@ def _thin(builder: Builder, problem: Problem, insist: bool) -> bool:
         return False
     lanes = VECTOR_BYTES // problem.dtype.itemsize
     steps = ceil_div(problem.depth, 4 * lanes * _THIN_DEPTH)
+    resident = _THIN_WARPS_PER_SM * builder.target.multiprocessors
+    # Past one wave of blocks the library streams half types as well, if it can be used alone.
+    has_edge = not is_half or 4 * ceil_div(tall_rows, 8) <= resident or not _suits_library(problem)
     wins = (
         few_rows <= (8 if is_half else 4)
-        and problem.depth >= 8 * lanes
+        and problem.dtype != FLOAT64
+        and problem.depth >= 4 * lanes
         and tall_rows >= max(_THIN_LEAST_TALL, problem.depth // 8)
+        and has_edge
     )
     if not (wins or insist):
         return False
 
-    warps_wanted = _THIN_WARPS_PER_SM * builder.target.multiprocessors
-    tiles = 2 if gated or tall_rows >= 32 * warps_wanted or few_rows > 8 else 1
+    tiles = 2 if gated or tall_rows >= 16 * resident or few_rows > 8 else 1
     groups = ceil_div(tall_rows, 8 if gated else 8 * tiles)
-    is_short = steps <= 2 and groups >= warps_wanted
-    split = 1 if is_short else min(_WARPS, 1 << (steps - 1).bit_length())
+    split = _thin_split(steps, groups, builder.target.multiprocessors)
     geometry = Geometry((ceil_div(groups, _WARPS // split), 1, 1), (_WARP, split, _WARPS // split))
     constants: dict[str, Constant] = {
         "ALIGNED": all_aligned([tall, few], lanes),
@@ -123,12 +145,11 @@ def _shallow(builder: Builder, problem: Problem, insist: bool) -> bool:
     """So few terms that the result's bytes are the whole cost."""
     if problem.depth > _SHALLOW_TERMS or problem.activation.gated:
         return False
-    terms_hidden = _SHALLOW_TERMS if problem.dtype == FLOAT32 else _SHALLOW_TERMS // 2
-    wins = problem.depth <= terms_hidden and problem.rows >= _LEAST_ROWS
+    wins = problem.depth <= _SHALLOW_TERMS // 2 and problem.rows >= _LEAST_ROWS
     if not (wins or insist) or problem.out.is_column_major:
         return False
 
-    lanes = lanes_for(problem.out.dtype)
+    lanes = min(lanes_for(problem.out.dtype), 32 // problem.dtype.itemsize)  # fits shared memory
     (across, down, _), block = sweep_geometry(problem.out.shape, lanes, _SHALLOW_DEPTH)
     down = min(down, ceil_div(_SHALLOW_BLOCKS_PER_SM * builder.target.multiprocessors, across))
     constants: dict[str, Constant] = {
@@ -136,6 +157,7 @@ def _shallow(builder: Builder, problem: Problem, insist: bool) -> bool:
         "LANES": lanes,
         "DEPTH": _SHALLOW_DEPTH,
         "TERMS": problem.depth,
+        "WIDEST_BLOCK": WIDEST_BLOCK,
     }
     geometry = Geometry((across, down, 1), block)
     _launch(builder, problem, "shallow", geometry, [problem.a, problem.b], [], constants)
@@ -147,18 +169,17 @@ def _shallow_tiles(builder: Builder, problem: Problem, insist: bool) -> bool:
     if problem.dtype not in HALVES or problem.depth > _TILE_TERMS or problem.activation.gated:
         return False
     aligned = all_aligned(epilogue_views(problem), 8)
-    library_needs_a_pass = not all_aligned([problem.a], 8) or problem.activation not in (
-        IDENTITY,
-        RELU,
-        GELU_TANH,
-    )
-    wins = library_needs_a_pass and aligned and problem.rows >= _LEAST_ROWS
-    if not (wins or insist) or not problem.a.has_contiguous_rows:
-        return False
-
     spans = ceil_div(problem.depth, 32)
     groups = _TILE_WEIGHT_BYTES // (32 * 32 * spans * problem.dtype.itemsize)
     across = ceil_div(problem.columns, 32 * groups)
+    # It has less arithmetic to spare than the library, so it must save a pass over x or out.
+    saves_pass = problem.activation not in (IDENTITY, *EPILOGUES) or (
+        across == 1 and (spans == 1 or not _suits_library(problem))
+    )
+    wins = saves_pass and spans <= 2 and aligned and problem.rows >= _LEAST_ROWS
+    if not (wins or insist) or not problem.a.has_contiguous_rows:
+        return False
+
     resident = max(1, _TILE_BLOCKS_PER_SM * builder.target.multiprocessors // across)
     down = min(ceil_div(problem.rows, 16 * _WARPS), resident, MAX_GRID)
     geometry = Geometry((across, down, 1), (_WARP, _WARPS, 1))
