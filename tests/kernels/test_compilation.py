@@ -1,0 +1,174 @@
+"""Every kernel compiles for every generation, and takes the words that the planner gives it."""
+
+import functools
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+import fuselt
+from fuselt._activations import parse_activation
+from fuselt._dtypes import E4M3, E5M2, INT8
+from fuselt._kernels.compiler import compile_kernel
+from fuselt._kernels.source import Kernel
+from fuselt._operations.quantization import Dequantize, Quantize
+from fuselt._operations.training import Forward
+from fuselt._planning.builder import Choice
+from fuselt._planning.plan import KernelStep
+from support import (
+    ACTIVATIONS,
+    HALF,
+    REAL,
+    bfloat16,
+    complex64,
+    complex128,
+    each,
+    float16,
+    float32,
+    float64,
+)
+from support.planning import (
+    ADA,
+    AMPERE,
+    BLACKWELL,
+    HOPPER,
+    TURING,
+    Script,
+    array,
+    plan_backward,
+    plan_call,
+    plan_linear,
+    plan_matmul,
+    plan_quantized,
+)
+
+TARGETS = (TURING, AMPERE, HOPPER, BLACKWELL)
+SKINNY, PADDED = {"choose": Choice("skinny")}, {"choose": Choice("padded")}
+call = functools.partial
+
+
+def forward(activation, n, dtype, **circumstances):
+    arrays = {"x": array(64, 64, dtype=dtype), "weight": array(n, 64, dtype=dtype)}
+    return plan_call(Forward(parse_activation(activation)[0]), arrays, **circumstances)
+
+
+def quantize(stored, per_row, columns, dtype):
+    return call(plan_call, Quantize(stored, per_row), {"array": array(3, 64, columns, dtype=dtype)})
+
+
+def dequantize(stored, dtype):
+    arrays = {"data": array(64, 63, dtype=np.uint8), "scale": array(64, 1, dtype=float32)}
+    return call(plan_call, Dequantize(stored, dtype), arrays)
+
+
+def mixed(first, second, **keywords):
+    a, b = array(3, 1, 5, 7, dtype=first), array(1, 4, 7, 9, dtype=second)
+    return call(plan_matmul, a, b, c=array(9, dtype=first), **keywords)
+
+
+# Between them these take every branch that depends on the generation.
+ANYWHERE = {
+    "padded": call(plan_linear, 64, 63, 61, bfloat16, activation="gelu", **PADDED),
+    "gated": call(plan_linear, 64, 64, 64, float16, activation="swiglu"),
+    "reference": call(plan_linear, 5, 7, 10, bfloat16, activation="geglu", backend="reference"),
+    "thin": call(plan_linear, 3, 512, 4096, float32, activation="relu", **SKINNY),
+    "shallow": call(plan_linear, 4096, 3, 64, float32, **SKINNY),
+    "signs": call(forward, "leaky_relu", 61, float16),
+    "backward": call(plan_backward, 100_000, 64, 64, bfloat16, activation="relu", needs="b"),
+    "int8": call(plan_quantized, 64, 64, 64, INT8, on_the_fly=True),
+    "from fp8": dequantize(E4M3, float16),
+}
+FROM_AMPERE = {
+    "thin tiles": call(plan_linear, 1, 512, 4096, float16, activation="swiglu", **SKINNY),
+    "shallow tiles": call(plan_linear, 4096, 45, 64, bfloat16, activation="silu", **SKINNY),
+    "bf16x3": call(plan_linear, 4096, 1021, 4096, float32, fp32_precision="bf16x3"),
+}
+FROM_ADA = {
+    "e4m3": quantize(E4M3, True, 64, bfloat16),
+    "e5m2": quantize(E5M2, False, 61, float32),
+}
+OTHER_VARIANTS = {
+    "empty sum": call(plan_linear, 64, 0, 64, activation="relu"),
+    "residual": call(plan_linear, 64, 64, 61, activation="silu", arrays={"residual": array(61)}),
+    "complex": mixed(complex64, float16),
+    "complex reference": mixed(complex128, complex64, backend="reference"),
+    "integers": mixed(np.int64, float64),
+    "booleans": mixed(np.bool_, bfloat16, backend="reference"),
+    "int8 reference": call(plan_quantized, 5, 7, 9, INT8, backend="reference"),
+    "fp8 reference": call(plan_quantized, 5, 7, 9, E4M3, backend="reference"),
+    "from e5m2": dequantize(E5M2, float64),
+    "int8 per tensor": quantize(INT8, False, 64, float64),
+    "odd backward": call(plan_backward, 33, 64, 62, float16, activation="geglu"),
+    **{f"odd thin {t}": call(plan_linear, 4096, 511, 5, t, **SKINNY) for t in REAL},
+    **{f"sixteen rows {t}": call(plan_linear, 16, 512, 4096, t, **SKINNY) for t in HALF},
+    **{f"odd shallow {t}": call(plan_linear, 4096, 2, 61, t, **SKINNY) for t in (float16, float64)},
+    "odd shallow tiles": call(plan_linear, 4096, 127, 61, float16, **SKINNY),
+}
+
+
+def kernel_steps(planner, target):
+    plan = planner(script=Script(target=target))
+    return [step for step in plan.steps if isinstance(step, KernelStep)]
+
+
+@functools.cache
+def compile_with_size(kernel, words, capability):
+    """Compile `kernel`, which must fail unless its arguments are that many words."""
+
+    class Measured(Kernel):
+        def source(self):
+            return f"{kernel.source()}\nstatic_assert(sizeof(Arguments) == {8 * words});"
+
+    return compile_kernel(Measured(kernel.name, kernel.constants), capability)
+
+
+def assert_compiles(planner, target):
+    steps = kernel_steps(planner, target)
+    assert steps
+    for step in steps:
+        code = compile_with_size(step.kernel, len(step.words), target.capability)
+        assert code.startswith(b"\x7fELF")
+        assert step.kernel.symbol.encode() in code
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *((name, target) for name in ANYWHERE for target in TARGETS),
+        *((name, target) for name in FROM_AMPERE for target in TARGETS[1:]),
+        *((name, target) for name in FROM_ADA for target in (ADA, *TARGETS[2:])),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_on_each_generation(name, target):
+    assert_compiles((ANYWHERE | FROM_AMPERE | FROM_ADA)[name], target)
+
+
+def test_those_plans_use_every_source_file():
+    sources = {
+        path.name for path in files("fuselt._kernels").iterdir() if path.name.endswith(".cu")
+    }
+    planners = (ANYWHERE | FROM_AMPERE | FROM_ADA).values()
+    used = {f"{step.kernel.name}.cu" for each in planners for step in kernel_steps(each, HOPPER)}
+    assert used == sources
+
+
+@each("name", OTHER_VARIANTS)
+def test_other_types_and_layouts(name):
+    assert_compiles(OTHER_VARIANTS[name], HOPPER)
+
+
+@each("dtype", [float16, float64])
+@each("activation", ACTIVATIONS)
+def test_each_activation_and_its_gradient(activation, dtype):
+    """The generations take turns, since a formula's text is the same for all."""
+    target = TARGETS[(ACTIVATIONS.index(activation) + dtype.itemsize // 8) % len(TARGETS)]
+    size = (64, 64, 64, dtype)
+    assert_compiles(call(plan_linear, *size, activation=activation, backend="gemm"), target)
+    assert_compiles(call(plan_backward, *size, activation=activation, needs="x"), target)
+
+
+def test_a_wrong_count_of_words_would_be_noticed():
+    (step,) = kernel_steps(ANYWHERE["reference"], HOPPER)
+    with pytest.raises(fuselt.UnsupportedError, match="static assertion"):
+        compile_with_size(step.kernel, len(step.words) + 1, HOPPER.capability)

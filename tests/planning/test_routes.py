@@ -1,0 +1,171 @@
+"""The cost rules, on problems far from where they draw their lines."""
+
+import pytest
+
+from fuselt._dtypes import E4M3, INT8
+from fuselt._planning.builder import Choice
+from fuselt._planning.sizes import Slot
+from support import HALF, REAL, complex64, each, float16, float32, float64
+from support.planning import (
+    AMPERE,
+    TURING,
+    Script,
+    array,
+    names,
+    only_call,
+    plan_linear,
+    plan_matmul,
+    plan_quantized,
+)
+
+
+def in_scratch(step):
+    """Name the matrices of a layer that the library takes from, or leaves in, scratch."""
+    at = step.addresses
+    matrices = {"weight": at.a, "x": at.b, "out": at.d}
+    return {name for name, address in matrices.items() if address.slot == Slot.SCRATCH}
+
+
+def is_aligned(gemm):
+    layouts = (gemm.a, gemm.b, gemm.c, gemm.d)
+    return all(m.alignment == 16 and m.rows * m.dtype.itemsize % 16 == 0 for m in layouts)
+
+
+@each("dtype", HALF)
+@pytest.mark.parametrize(
+    ("size", "arrays", "copied"),
+    [
+        ((4096, 4096, 4096), {}, set()),
+        ((4096, 4095, 4096), {}, {"x", "weight"}),
+        ((4095, 4096, 4096), {}, set()),
+        ((4096, 4096, 4096), {"x": {"offset": 1}}, {"x"}),
+        ((4096, 4096, 4096), {"weight": {"strides": (4097, 1)}}, {"weight"}),
+        ((4096, 4096, 4096), {"out": {"offset": 1}}, {"out"}),
+    ],
+)
+def test_a_large_problem_has_only_its_odd_matrices_padded(size, arrays, copied, dtype):
+    arrays = {name: array(4096, 4096, dtype=dtype, **layout) for name, layout in arrays.items()}
+    step = only_call(plan_linear(*size, dtype, arrays=arrays))
+    assert in_scratch(step) == copied
+    assert is_aligned(step.gemm)
+
+
+def test_the_activation_is_folded_into_the_copy_back():
+    plan = plan_linear(4096, 4096, 4095, activation="gelu", prepared=True)
+    assert names(plan) == ["cublaslt", "finish"]
+    assert in_scratch(only_call(plan)) == {"out"}
+
+
+def test_a_prepared_weight_is_never_padded_again():
+    step = only_call(plan_linear(4096, 4095, 4096, prepared=True))
+    assert (in_scratch(step), is_aligned(step.gemm)) == ({"x"}, True)
+
+
+def test_a_huge_weight_is_not_copied_for_the_sake_of_its_last_few_rows():
+    plan = plan_linear(512, 4096, 50_257)
+    widest = max(plan.library_steps, key=lambda step: step.gemm.d.rows)
+    assert is_aligned(widest.gemm)
+    assert "weight" not in in_scratch(widest)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "circumstances"),
+    [
+        ((33, 67, 35), float16, {}),
+        ((4096, 4095, 4096), float32, {}),
+        ((4096, 4095, 4096), float64, {}),
+        ((4096, 4095, 4096), float16, {"frugal": True}),
+        ((4096, 4095, 4096), float16, {"choose": Choice("unpadded")}),
+    ],
+    ids=["small", "IEEE float32", "float64", "short of memory", "tuned"],
+)
+def test_what_is_left_unpadded(size, dtype, circumstances):
+    plan = plan_linear(*size, dtype, **circumstances)
+    assert (only_call(plan).gemm.depth, plan.scratch_bytes) == (size[1], 0)
+
+
+def test_what_else_is_padded():
+    assert is_aligned(only_call(plan_linear(4096, 4095, 4096, float32, fp32_precision="tf32")).gemm)
+    assert is_aligned(only_call(plan_linear(33, 67, 35, choose=Choice("padded"))).gemm)
+
+
+@each("stored", [E4M3, INT8])
+def test_8_bit_types_are_always_padded_and_run_as_tn(stored):
+    gemm = only_call(plan_quantized(33, 67, 35, stored, frugal=True)).gemm
+    assert (is_aligned(gemm), gemm.transa, gemm.transb) == (True, True, False)
+
+
+@each("dtype", [*HALF, float32])
+@each("size", [(1, 4096, 4096), (1, 1001, 3001), (1_000_000, 3, 64), (100_000, 512, 1)])
+def test_memory_traffic_is_one_kernel_of_ours_with_no_query(size, dtype):
+    script, residual = Script(), array(*size[::2], dtype=dtype)
+    plan = plan_linear(
+        *size, dtype, activation="silu", arrays={"residual": residual}, script=script
+    )
+    assert (plan.backend, len(plan.steps), plan.scratch_bytes) == ("skinny", 1, 0)
+    assert script.queries == []
+
+
+@each("dtype", REAL)
+@each("size", [(256, 4096, 4096), (4096, 4096, 4096), (1, 1_000_000, 8)])
+def test_arithmetic_and_long_sums_are_left_to_the_library(size, dtype):
+    assert plan_linear(*size, dtype).backend == "cublaslt"
+
+
+@each(
+    "circumstances",
+    [
+        {"backend": "cublaslt"},
+        {"batch_invariant": True},
+        {"allow_split_k": False},
+        {"allow_fp16_accumulation": True},
+        {"script": Script(target=TURING)},
+        {"choose": Choice("unpadded")},
+    ],
+)
+def test_what_keeps_one_row_from_our_kernel(circumstances):
+    assert plan_linear(1, 4096, 4096, **circumstances).backend == "cublaslt"
+
+
+def test_a_tuned_choice_insists_on_our_kernel_only_where_there_is_one():
+    skinny = Choice("skinny")
+    assert plan_linear(1, 1_000_000, 8, choose=skinny).backend == "skinny"
+    assert plan_linear(256, 4096, 4096, choose=skinny).backend == "cublaslt"
+    row, matrix = array(1, 4096, dtype=complex64), array(4096, 4096, dtype=complex64)
+    assert plan_matmul(row, matrix.T, choose=skinny).backend == "cublaslt"
+
+
+def bf16x3(*size, **circumstances):
+    return plan_linear(*size, float32, fp32_precision="bf16x3", **circumstances)
+
+
+def test_bf16x3_is_one_fused_product_of_three_times_the_depth():
+    plan = bf16x3(4096, 768, 3072, activation="gelu_tanh")
+    gemm = only_call(plan).gemm
+    assert names(plan) == ["split", "split", "cublaslt"]
+    assert (gemm.a.dtype.name, gemm.d.dtype, gemm.depth) == ("bfloat16", float32, 3 * 768)
+
+
+def test_bf16x3_uses_a_layer_s_prepared_parts():
+    parts = array(3072, 3 * 768, dtype="bfloat16")
+    plan = bf16x3(4096, 768, 3072, prepared=True, arrays={"weight_parts": parts})
+    assert (names(plan), in_scratch(only_call(plan))) == (["split", "cublaslt"], {"x"})
+
+
+def test_bf16x3_sums_a_long_k_in_stretches():
+    depths = [step.gemm.depth for step in bf16x3(1024, 16384, 1024).library_steps]
+    assert (len(depths) > 1, sum(depths)) == (True, 3 * 16384)
+
+
+@pytest.mark.parametrize(
+    ("size", "circumstances"),
+    [
+        ((64, 64, 64), {}),
+        ((4096, 768, 3072), {"script": Script(target=TURING)}),
+        ((4096, 768, 3072), {"frugal": True}),
+        ((4096, 768, 3072), {"failed": ["cublaslt"]}),
+    ],
+)
+def test_bf16x3_is_only_a_permission(size, circumstances):
+    assert only_call(bf16x3(*size, **circumstances)).gemm.a.dtype == float32
+    assert "split" in names(bf16x3(4096, 768, 3072, script=Script(target=AMPERE)))

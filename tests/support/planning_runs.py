@@ -1,0 +1,176 @@
+"""Running the public functions on NumPy arrays through the planner and the interpreter."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import struct
+from random import Random
+from types import SimpleNamespace
+
+import hypothesis
+import pytest
+from hypothesis import strategies as st
+
+from fuselt import lt
+from fuselt._api import layer
+from fuselt._dispatch import dispatcher
+from fuselt._dispatch.routing import named
+from fuselt._planning import (
+    bf16x3,
+    builder,
+    defects,
+    gradients,
+    interleaving,
+    layouts,
+    padding,
+    pieces,
+)
+from fuselt._planning.builder import Choice
+from fuselt._planning.plan import Target
+from fuselt._planning.sizes import Slot
+from support.planning import (
+    ADA,
+    HOPPER,
+    Algorithm,
+    Script,
+    address_of,
+    plan_call,
+    request_for,
+    span_of,
+)
+from support.planning_interpreter import Machine, poisoned
+
+SCALAR_SLOTS = (Slot.ALPHA, Slot.ALPHA_IMAG, Slot.BETA, Slot.BETA_IMAG, Slot.SLOPE)
+SMALL_SCRATCH = 48 << 10
+
+# Each set of changes makes small problems meet what only large ones otherwise do.
+SHRINKINGS = {
+    "costs": [
+        (padding, "LAUNCH_US", 0),
+        (bf16x3, "LAUNCH_US", 0),
+        (bf16x3, "_IEEE_FLOPS_PER_US", 1),
+        (bf16x3, "_STRETCH", 32),
+        (gradients, "_ONE_STAGE_ROWS", 4),
+    ],
+    "interleaving": [
+        (padding, "padding_pays", padding.can_gain),
+        (interleaving, "LAUNCH_US", -1000),
+    ],
+    "scratch": [
+        (builder, "SCRATCH_FLOOR", SMALL_SCRATCH),
+        (pieces, "SCRATCH_FLOOR", SMALL_SCRATCH),
+        (builder, "_LEAST_ROOM", SMALL_SCRATCH // 8),
+    ],
+    "limits": [
+        (pieces, "MAX_BATCHES", 2),
+        (pieces, "MAX_EXTENT", 64),
+        (pieces, "MAX_DEPTH", 128),
+        (pieces, "_FEW_LAUNCHES", 2),
+        *((module, "INT32_LIMIT", 1 << 14) for module in (pieces, layouts, defects)),
+    ],
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    """All that a plan depends on besides the call and the options."""
+
+    target: Target = HOPPER
+    choice: Choice = Choice()  # noqa: RUF009 (immutable)
+    shrunk: tuple[str, ...] = ()
+    failed: tuple[str, ...] = ()
+    frugal: bool = False
+    epilogues: bool = True  # whether the library has algorithms for them
+
+    def script(self):
+        def offers(gemm):
+            return [Algorithm()] * (self.epilogues or gemm.epilogue == lt.Epilogue.DEFAULT)
+
+        return Script(offers, target=self.target)
+
+    def plan(self, operation, arrays, choose=None):
+        circumstances = {
+            "choose": choose or self.choice,
+            "failed": self.failed,
+            "frugal": self.frugal,
+        }
+        return plan_call(operation, arrays, self.script(), **circumstances)
+
+    @contextlib.contextmanager
+    def interpreting(self, choose=None):
+        """Inside, calls on NumPy arrays are planned and interpreted. Yield the plans."""
+        plans = []
+
+        def run(operation, operands, scalars):
+            arrays = named(operation, operands)
+            plans.append(self.plan(operation, arrays, choose))
+            return _execute(plans[-1], operation, arrays, scalars)
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name in self.shrunk:
+                for change in SHRINKINGS[name]:
+                    patch.setattr(*change)
+            patch.setattr(dispatcher, "run_on_host", run)
+            # A layer prepares its bfloat16 parts only where it believes that it has a GPU.
+            patch.setattr(layer, "are_on_host", lambda _: False)
+            patch.setattr(layer, "capturing_now", lambda: False)
+            patch.setattr(layer, "Readiness", lambda: SimpleNamespace(order=lambda: True))
+            yield plans
+
+
+def scalar_slots(alpha=1, beta=1, slope=1):
+    numbers = (alpha.real, alpha.imag, beta.real, beta.imag, slope)
+    return dict(zip(SCALAR_SLOTS, struct.unpack("5q", struct.pack("5d", *numbers)), strict=True))
+
+
+def _region(operation, name, array):
+    """A prepared parameter's memory is that of the padded array whose corner it is."""
+    is_parameter = name.startswith("weight") or name == "bias"
+    if is_parameter and getattr(operation, "is_prepared", False):
+        shape = [size + -size % 16 for size in array.shape]
+        shape[-1:] = array.shape[-1:] if name == "weight_parts" else shape[-1:]
+        return address_of(array), address_of(array) + math.prod(shape) * array.itemsize, False
+    return *span_of(array), name in operation.written
+
+
+def _execute(plan, operation, arrays, scalars):
+    request, rows = request_for(operation, arrays, Script())
+    for name, (shape, dtype) in request.new_results.items():
+        arrays[name] = poisoned(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    regions = [_region(operation, name, array) for name, array in arrays.items()]
+    slots = {operation.operands.index(name): address_of(array) for name, array in arrays.items()}
+    Machine(regions, slots | scalar_slots(*scalars), rows).run(plan)
+    return list(map(arrays.get, operation.operands))
+
+
+def draw_world(random):
+    """Return a world that has every format, and in which cuBLASLt usually works."""
+    return World(
+        random.choice([HOPPER, HOPPER, ADA]),
+        Choice(
+            random.choice([None, "padded", "padded", "unpadded", "skinny"]), random.random() < 0.8
+        ),
+        tuple(name for name in SHRINKINGS if random.random() < 0.5),
+        random.choice([()] * 7 + [("cublaslt",)] * 2 + [("cublaslt", "gemm")]),
+        frugal=random.random() < 0.05,
+        epilogues=random.random() < 0.9,
+    )
+
+
+def seeded(examples):
+    """Run `test(random)` on generators that Hypothesis seeds.
+
+    FUSELT_TEST_PLANNER_EFFORT multiplies the number of examples, for a long hunt.
+    """
+    count = examples * int(os.environ.get("FUSELT_TEST_PLANNER_EFFORT", "1"))
+
+    def decorate(test):
+        @hypothesis.settings(max_examples=count, phases=[hypothesis.Phase.generate])
+        @hypothesis.given(seed=st.integers(0, 2**64 - 1))
+        def run(seed):
+            test(Random(f"{test.__name__} {seed}"))
+
+        return run
+
+    return decorate

@@ -1,0 +1,121 @@
+"""Imports run downwards only, and the package shows no more than its contract."""
+
+import ast
+import graphlib
+import pathlib
+import re
+
+import fuselt
+from support import run_python
+
+PACKAGE = pathlib.Path(fuselt.__file__).parent
+SOURCES = sorted(path for kind in ("py", "pyx", "pxd") for path in PACKAGE.rglob(f"*.{kind}"))
+
+# From the bottom up. A part may import itself and those on earlier lines.
+LAYERS = [
+    {"_errors", "_files", "_dtypes"},
+    {"_activations", "_libraries", "_options"},
+    {"lt", "_kernels"},
+    {"_planning"},
+    {"_operations", "_runtime"},
+    {"_tuning"},
+    {"_dispatch"},
+    {"_api"},
+    {"__init__"},
+    {"_cli"},
+    {"__main__"},
+]
+HEIGHTS = {part: height for height, parts in enumerate(LAYERS) for part in parts}
+
+CONTRACT = """
+    linear matmul Linear linear_vjp Gradients quantize Quantized explain Explanation
+    options set_options get_options Options lt
+    FuseltError CublasError UnsupportedError LibraryNotFoundError FallbackWarning
+"""
+
+_CYTHON_IMPORT = re.compile(r"^\s*((?:from [\w.]+ )?)c?(import (?:\([^)]*\)|[^\n]*))", re.MULTILINE)
+
+
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_of(path) for path in SOURCES}
+
+
+def names_imported(path):
+    """Yield the dotted name of all that a file imports, inside functions too."""
+    text = path.read_text()
+    if path.suffix != ".py":
+        text = "\n".join(map("".join, _CYTHON_IMPORT.findall(text)))
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def modules_imported(path):
+    """Yield the modules of ours that a file imports."""
+    for name in names_imported(path):
+        top, *parts = name.split(".")
+        if top == "fuselt":
+            prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+            yield next((prefix for prefix in prefixes if prefix in MODULES), "__init__")
+
+
+def part_of(module):
+    return module.partition(".")[0]
+
+
+def test_every_part_has_a_layer():
+    assert {part_of(module) for module in MODULES} == set(HEIGHTS)
+
+
+def test_cython_s_imports_are_seen():
+    found = set(modules_imported(PACKAGE / "_dispatch" / "dispatcher.pyx"))
+    assert {"_dispatch.keys", "_dispatch.requests", "_options"} <= found
+
+
+def test_imports_run_downwards():
+    upwards = [
+        f"{path.relative_to(PACKAGE)} imports {module}"
+        for path in SOURCES
+        for own in [part_of(module_of(path))]
+        for module in modules_imported(path)
+        if part_of(module) != own and HEIGHTS[part_of(module)] >= HEIGHTS[own]
+    ]
+    assert upwards == []
+
+
+def test_no_modules_import_each_other():
+    graph = {module: set() for module in MODULES}
+    for path in SOURCES:
+        graph[module_of(path)] |= set(modules_imported(path)) - {module_of(path)}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES  # raises on a cycle
+
+
+def test_planning_knows_nothing_of_cupy_or_the_compiler():
+    paths = [path for path in SOURCES if part_of(module_of(path)) in ("_planning", "_operations")]
+    names = {name for path in paths for name in names_imported(path)}
+    forbidden = ("cupy", "cuda", "fuselt._libraries", "fuselt._kernels.compiler")
+    assert [name for name in names if name.startswith(forbidden)] == []
+
+
+def test_importing_and_computing_on_the_host_load_neither_cupy_nor_cuda():
+    code = """
+        import sys
+        import numpy
+        import fuselt
+
+        fuselt.linear(numpy.ones((2, 3)), numpy.ones((4, 3)), activation="relu")
+        print([name for name in sys.modules if name.startswith(("cupy", "torch"))])
+        print([line for line in open("/proc/self/maps") if "libcu" in line or "libnvrtc" in line])
+    """
+    assert run_python(code).stdout.split() == ["[]", "[]"]
+
+
+def test_the_public_names_are_the_contract_s():
+    public = {name for name in vars(fuselt) if not name.startswith("_")}
+    assert public == set(fuselt.__all__) == set(CONTRACT.split())
