@@ -140,7 +140,8 @@ _serials = count()
 
 
 @lru_cache(maxsize=1024)
-def _token(options: Options) -> int:  # noqa: ARG001 (the cache's key)
+def _token(options: Options) -> int:
+    """Return a number that equal options share, and that others never get."""
     return next(_serials)
 
 

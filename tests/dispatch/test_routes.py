@@ -24,9 +24,8 @@ def follow(monkeypatch):
     [
         (float16, 13, 264, 1040, "swiglu"),
         (bfloat16, 1030, 133, 15, None),
-        (float16, 2, 1288, 4500, None),
         (float16, 2, 1288, 5200, "relu"),
-        (float16, 2, 1288, 6300, None),
+        (float16, 2, 648, 34001, None),
         (float16, 70000, 72, 3, None),
         (float32, 7, 133, 70, "silu"),
         (float64, 3, 264, 50, "geglu"),

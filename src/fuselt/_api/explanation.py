@@ -52,10 +52,8 @@ def _explanation(plan: Plan | None) -> Explanation:
     if plan is None:
         return Explanation("host", False, _lines=("host: NumPy, since every operand is its array",))
     count = len(plan.steps)
-    lines = [
-        f"{plan.backend}: {count} {'launch' if count == 1 else 'launches'}, "
-        f"{plan.workspace_bytes:,} bytes of workspace, {plan.scratch_bytes:,} of scratch"
-    ]
+    memory = f"{plan.workspace_bytes:,} bytes of workspace, {plan.scratch_bytes:,} of scratch"
+    lines = [f"{plan.backend}: {count} {'launch' if count == 1 else 'launches'}, {memory}"]
     lines += [f"{i}. {step}" for i, step in enumerate(plan.steps[:_MOST_STEPS_SHOWN], 1)]
     if count > _MOST_STEPS_SHOWN:
         lines.append(f"... and {count - _MOST_STEPS_SHOWN} more")

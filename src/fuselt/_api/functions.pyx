@@ -28,7 +28,8 @@ cdef dict dtypes = {}
 
 
 cdef dict plain_layers = {
-    name: dispatcher_for(Linear, activation, None, False) for name, activation in activations.items()
+    name: dispatcher_for(Linear, activation, None, False)
+    for name, activation in activations.items()
 }
 
 

@@ -10,7 +10,7 @@ cdef class Entry:
     cdef bytes key
     cdef Program program
     cdef tuple new_results
-    cdef bint is_ready
+    cdef bint is_ready, needs_exact_rows
     cdef Entry leaner
 
     cdef int get_ready(self) except -1
@@ -27,6 +27,9 @@ cdef class Dispatcher:
     cdef object call(self, tuple operands, const Scalars* scalars, settings, bint explains)
     cdef object divert(self, tuple operands, const Scalars* scalars, settings, bint explains)
     cdef Entry entry_for(
+        self, const Call* call, tuple operands, settings, int ordinal, bint explains
+    )
+    cdef Entry exact_entry(
         self, const Call* call, tuple operands, settings, int ordinal, bint explains
     )
     cdef Entry new_entry(

@@ -87,7 +87,7 @@ def plan_count():
 cdef class Entry:
     """A plan with what is needed to run it, and to recover if that fails.
 
-    One with no plan marks a bucket that has no single plan for all its row counts.
+    `needs_exact_rows` marks a bucket that no single plan serves.
     """
 
     def __init__(self, planned):
@@ -118,7 +118,11 @@ cdef class Entry:
         try:
             return self.program.run(frame)
         except (LaunchError, MemoryError) as error:
-            fallback = self.successor(error, frame)
+            try:
+                fallback = self.successor(error, frame)
+            except ExactRowsNeeded:
+                self.needs_exact_rows = True
+                raise
         finally:
             if self.label is not None:
                 cupy.cuda.nvtx.RangePop()
@@ -130,14 +134,14 @@ cdef class Entry:
         attempt, plan = self.planned.attempt, self.planned.plan
         with RelaxedCapture():
             if isinstance(failure, LaunchError):
-                attempt = attempt.after_refusal(plan, failure, frame.stream)
+                attempt = attempt.after_refusal(plan, failure, frame.rows, frame.stream)
                 entry = Entry(attempt.plan(may_tune=False))
                 if plans.get(self.digest) is self:
                     entry.key, entry.digest = self.key, self.digest
                     plans[self.digest] = entry
                 return entry
             if self.leaner is None:
-                attempt = attempt.after_shortage(plan, failure)
+                attempt = attempt.after_shortage(plan, failure, frame.rows)
                 self.leaner = Entry(attempt.plan(may_tune=False))
         if self.leaner.program.serves(frame.rows):
             return self.leaner
@@ -199,7 +203,7 @@ cdef class Dispatcher:
 
         cdef list arrays = list(operands)
         cdef tuple shape
-        for slot in range(given, self.count):
+        while len(arrays) < self.count:
             arrays.append(None)
         for slot, shape, dtype, has_rows in entry.new_results:
             if has_rows and call.rows:
@@ -210,7 +214,10 @@ cdef class Dispatcher:
         memcpy(&frame.slots[<int>FIRST_SCALAR], scalars, sizeof(Scalars))
         frame.rows = call.rows
         frame.stream = get_current_stream().ptr
-        entry.run(&frame)
+        try:
+            entry.run(&frame)
+        except ExactRowsNeeded:  # its fallback cannot serve the whole bucket
+            self.exact_entry(&call, operands, settings, ordinal, False).run(&frame)
         return arrays
 
     cdef object divert(self, tuple operands, const Scalars* scalars, settings, bint explains):
@@ -237,17 +244,23 @@ cdef class Dispatcher:
     ):
         """Return the bucket's plan if it serves this row count, and else one made for the count."""
         cdef Key key
-        cdef Entry entry
-        cdef int64_t token = settings.token
-        cdef int exact
-        for exact in range(2):
-            make_key(&key, call, self.number, token, ordinal, exact)
-            entry = recall(&key)
-            if entry is None:
-                entry = self.new_entry(call, &key, operands, settings, ordinal, exact, explains)
-            if entry.program is not None and entry.program.serves(call.rows):
-                return entry
-        raise AssertionError("a plan for one row count must serve it")
+        make_key(&key, call, self.number, settings.token, ordinal, False)
+        cdef Entry entry = recall(&key)
+        if entry is None:
+            entry = self.new_entry(call, &key, operands, settings, ordinal, False, explains)
+        if not entry.needs_exact_rows and entry.program.serves(call.rows):
+            return entry
+        return self.exact_entry(call, operands, settings, ordinal, explains)
+
+    cdef Entry exact_entry(
+        self, const Call* call, tuple operands, settings, int ordinal, bint explains
+    ):
+        cdef Key key
+        make_key(&key, call, self.number, settings.token, ordinal, True)
+        cdef Entry entry = recall(&key)
+        if entry is None:
+            entry = self.new_entry(call, &key, operands, settings, ordinal, True, explains)
+        return entry
 
     cdef Entry new_entry(
         self, const Call* call, const Key* key, tuple operands, settings, int ordinal,
@@ -264,9 +277,10 @@ cdef class Dispatcher:
                 self.operation, settings.options, device(ordinal), operands, readings, rows
             )
             try:
-                planned = Attempt(request).plan(may_tune=may_tune)
+                planned = Attempt(request).plan(may_tune=may_tune, rows=call.rows)
             except ExactRowsNeeded:
                 entry = Entry.__new__(Entry)
+                entry.needs_exact_rows = True
                 remember(key, entry)
                 return entry
             entry = Entry(planned)

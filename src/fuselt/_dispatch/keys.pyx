@@ -70,10 +70,10 @@ cdef bint fold(Operand* operand, const Operand* first) noexcept:
             return False
         if rows == 1:
             operand.row_stride = operand.axes[axis].stride
-        elif operand.axes[axis].size != 1 and operand.axes[axis].stride != rows * operand.row_stride:
+        elif first.axes[axis].size != 1 and operand.axes[axis].stride != rows * operand.row_stride:
             return False
         rows *= operand.axes[axis].size
-    row_bytes = (operand.axes[last].size - 1) * llabs(operand.axes[last].stride) + operand.itemsize
+    row_bytes = operand.itemsize + (operand.axes[last].size - 1) * llabs(operand.axes[last].stride)
     return operand.row_stride == 0 or llabs(operand.row_stride) >= row_bytes
 
 

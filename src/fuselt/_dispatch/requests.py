@@ -16,7 +16,6 @@ from fuselt._planning.builder import Builder, NoAlgorithmError, OverBudgetError
 from fuselt._planning.defects import QUERY_IN_CAPTURE
 from fuselt._planning.operands import separated
 from fuselt._planning.plan import LibraryStep, Plan
-from fuselt._planning.sizes import ExactRowsNeeded
 from fuselt._planning.views import View, dense_strides
 from fuselt._runtime.device import Device, QueryInCaptureError
 from fuselt._runtime.driver import is_intact
@@ -72,13 +71,12 @@ class Request:
                     overlapping.add(name)
                 if reading.is_output and name in operation.in_place:
                     identical[name] = operation.written[0]
-        for name, (shape, dtype) in results.items():
-            if rows is not None and name in operation.by_rows:
-                shape = (rows, shape[-1])  # noqa: PLW2901
-            view = View(
-                operation.operands.index(name), dtype, shape, dense_strides(shape, dtype.itemsize)
+        for name, (full, dtype) in results.items():
+            shape = (rows, full[-1]) if rows and name in operation.by_rows else full
+            strides = dense_strides(shape, dtype.itemsize)
+            views[name] = View(operation.operands.index(name), dtype, shape, strides).broadcast(
+                shape
             )
-            views[name] = view.broadcast(shape)
         return cls(operation, options, device, views, results, frozenset(overlapping), identical)
 
 
@@ -109,17 +107,19 @@ class Attempt:
             operation.plan(builder, views)
         return builder.finish()
 
-    def plan(self, *, may_tune: bool) -> "Planned":
-        """Plan, falling back if cuBLASLt offers nothing."""
+    def plan(self, *, may_tune: bool, rows: int = 0) -> "Planned":
+        """Plan, falling back if cuBLASLt offers nothing. `rows` is the call's, for messages."""
         options = self.request.options
         chooser = Chooser(self.request.device, options, may_tune=may_tune)
         try:
             plan = self._build(chooser)
         except NoAlgorithmError as error:
+            gemm = error.gemm.at(rows) if rows else error.gemm
+            trouble = f"cuBLASLt offers no algorithm (CUBLAS_STATUS_NOT_SUPPORTED) for {gemm}"
             if options.backend != "auto":
-                raise UnsupportedError(f"{error}; use backend='auto'") from None
-            refusal = CublasError(str(error), lt.Status.NOT_SUPPORTED)
-            return self._fall_back(refusal, str(error), "cublaslt").plan(may_tune=False)
+                raise UnsupportedError(f"{trouble}; use backend='auto'") from None
+            refusal = CublasError(trouble, lt.Status.NOT_SUPPORTED)
+            return self._fall_back(refusal, trouble, "cublaslt").plan(may_tune=False)
         except QueryInCaptureError:
             if options.backend != "auto" or options.batch_invariant:
                 raise UnsupportedError(
@@ -132,10 +132,6 @@ class Attempt:
                 "one row of this product needs more scratch than is allowed; "
                 "use backend='reference', or pass smaller operands"
             ) from None
-        except ExactRowsNeeded:
-            if not self.troubles:
-                raise
-            return replace(self, failed=_BOTH_LIBRARIES).plan(may_tune=False)
         if _log.isEnabledFor(logging.DEBUG):
             lines = "".join(f"\n  {line}" for line in (*plan.steps, *plan.reasons))
             _log.debug("planned %s on %s:%s", self.request.operation.name, plan.backend, lines)
@@ -151,11 +147,11 @@ class Attempt:
         _log.info("falling back: %s", trouble)
         return replace(self, failed=self.failed.union(failed), troubles=(*self.troubles, trouble))
 
-    def after_refusal(self, plan: Plan, failure: LaunchError, stream: int) -> "Attempt":
+    def after_refusal(self, plan: Plan, failure: LaunchError, rows: int, stream: int) -> "Attempt":
         """Return what to try after the library returned an error, or raise if that is unsafe."""
         step, status = plan.steps[failure.index], failure.error.status
         assert isinstance(step, LibraryStep)
-        error = CublasError(f"{failure.error} for {step.gemm}", status)
+        error = CublasError(f"{failure.error} for {step.gemm.at(rows)}", status)
         request = self.request
         if request.overlapping or request.operation.updates_outputs:
             started = plan.steps[: failure.index + (status not in _REFUSED_BEFORE_LAUNCH)]
@@ -169,12 +165,12 @@ class Attempt:
             raise error from None
         return self._fall_back(error, str(error), "gemm" if step.algorithm is None else "cublaslt")
 
-    def after_shortage(self, plan: Plan, error: MemoryError) -> "Attempt":
+    def after_shortage(self, plan: Plan, error: MemoryError, rows: int) -> "Attempt":
         """Return what to try when the plan's scratch cannot be had."""
         if self.failed == _BOTH_LIBRARIES or plan.backend == "reference":
             raise error
         trouble = f"{plan.scratch_bytes + plan.workspace_bytes} bytes of scratch cannot be had"
-        trouble += "".join(f" for {step.gemm}" for step in plan.library_steps[:1])
+        trouble += "".join(f" for {step.gemm.at(rows)}" for step in plan.library_steps[:1])
         if self.frugal:
             return self._fall_back(error, trouble, *_BOTH_LIBRARIES)
         return replace(self._fall_back(error, trouble), frugal=True)

@@ -2,7 +2,8 @@
 //
 // Block row y adds its rows in a fixed order and writes row y of `sums`, so the bits never vary.
 // With several block rows, a second launch with the identity for an activation adds those up.
-// Constants: SIGNS, that `saved` is a bit mask; SAVED, that there is one; WRITES, that dz is wanted.
+// Constants: SIGNS, that `saved` is a bit mask; SAVED, that there is one; WRITES, that dz is
+// wanted.
 
 #include "sweep.cuh"
 
@@ -85,7 +86,8 @@ KERNEL(Arguments p) {
 #pragma unroll
           for (int i = 0; i < LANES; ++i) sums[part].at[i] += dz[part].at[i];
           if constexpr (WRITES)
-            write(p.dz, row, part * columns + column, (part + 1) * columns, convert_all<Result>(dz[part]));
+            write(p.dz, row, part * columns + column, (part + 1) * columns,
+                  convert_all<Result>(dz[part]));
         }
       });
   if (p.sums.data == nullptr) return;

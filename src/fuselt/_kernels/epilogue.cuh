@@ -1,4 +1,5 @@
-// All that follows the product: out = activate(alpha * scales * product + beta * c + bias) + residual.
+// All that follows the product: out = activate(alpha * scales * product + beta * c + bias) +
+// residual.
 //
 // Types: Sum, in which it is computed; Result; CType, BiasType and ResidualType, which are rounded
 // to Result first. Constants: GATED, SCALED, and a HAS_ for each term that may be present.
@@ -10,13 +11,15 @@ struct Epilogue {
   double slope;
 
   template <class T, int N>
-  __forceinline__ Pack<Sum, N> addend(const Matrix& matrix, const Row& row, i64 column, i64 columns) const {
+  __forceinline__ Pack<Sum, N> addend(const Matrix& matrix, const Row& row, i64 column,
+                                      i64 columns) const {
     return convert_all<Sum>(convert_all<Result>(read<T, N>(matrix, row, column, columns)));
   }
 
   // Return what goes into the activation, for the columns from `column` of the product.
   template <class Product, int N>
-  __forceinline__ Pack<Sum, N> total(const Row& row, i64 column, const Pack<Product, N>& product) const {
+  __forceinline__ Pack<Sum, N> total(const Row& row, i64 column,
+                                     const Pack<Product, N>& product) const {
     i64 columns = extent.columns * (GATED ? 2 : 1);
     Pack<Sum, N> sum = convert_all<Sum>(product);
     if constexpr (SCALED) {
@@ -44,8 +47,8 @@ struct Epilogue {
 
   // `partner` is the product's second half, and is used by gated activations only.
   template <class Product, int N>
-  __forceinline__ void finish(
-      const Row& row, i64 column, const Pack<Product, N>& product, const Pack<Product, N>& partner) const {
+  __forceinline__ void finish(const Row& row, i64 column, const Pack<Product, N>& product,
+                              const Pack<Product, N>& partner) const {
     Pack<Sum, N> values = total(row, column, product);
     Sum leak = convert<Sum>(slope);
 #pragma unroll

@@ -21,7 +21,8 @@ KERNEL(Arguments p) {
         Halves halves;
         if constexpr (!EMPTY_SUM) {
           halves.first = {p.product, row, column, extent.columns};
-          if constexpr (GATED) halves.second = {p.product, row, column + extent.columns, 2 * extent.columns};
+          if constexpr (GATED)
+            halves.second = {p.product, row, column + extent.columns, 2 * extent.columns};
         }
         return halves;
       },

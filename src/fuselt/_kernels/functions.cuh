@@ -1,10 +1,13 @@
 // What the activations' formulas are made of. Where the result is rounded to a half type, the
 // hardware's approximations are used: their error is a small fraction of that rounding.
 
-template <class T> constexpr bool coarse = same<T, float> && is_half<Result>;
+template <class T>
+constexpr bool coarse = same<T, float> && is_half<Result>;
 
 template <class T>
-__forceinline__ T where(bool condition, T yes, T no) { return condition ? yes : no; }
+__forceinline__ T where(bool condition, T yes, T no) {
+  return condition ? yes : no;
+}
 
 __forceinline__ float coarse_exp2(float z) {
   float power;

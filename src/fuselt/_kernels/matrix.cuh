@@ -3,7 +3,8 @@
 // Constants: RANK, the number of batch axes (at least 1); ALIGNED, that every row of every matrix
 // which is accessed in packs is contiguous, starts on a 16-byte boundary and is whole packs long.
 
-// Every kernel calls this before it reads or writes: it may be launched before its predecessor has finished.
+// Every kernel calls this before it reads or writes: it may be launched before its predecessor has
+// finished.
 __forceinline__ void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -119,12 +120,14 @@ struct Request {
       for (int i = 0; i < WORDS + 1; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
       if constexpr (sizeof(T) < 4) {
 #pragma unroll
-        for (int i = 0; i < WORDS; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], 8 * shift);
+        for (int i = 0; i < WORDS; ++i)
+          words[i] = __funnelshift_r(words[i], words[i + 1], 8 * shift);
       }
       if (first > 0 || stop < N) {
 #pragma unroll
         for (int i = 0; i < WORDS; ++i)
-          words[i] &= low_bytes(stop * int(sizeof(T)) - 4 * i) & ~low_bytes(first * int(sizeof(T)) - 4 * i);
+          words[i] &=
+              low_bytes(stop * int(sizeof(T)) - 4 * i) & ~low_bytes(first * int(sizeof(T)) - 4 * i);
       }
     }
     Pack<T, N> values;
@@ -145,8 +148,8 @@ __forceinline__ Pack<T, N> read(const Matrix& matrix, const Row& row, i64 column
 
 // Store those of `values` that fall inside the row.
 template <class T, int N>
-__forceinline__ void write(
-    const Matrix& matrix, const Row& row, i64 column, i64 columns, const Pack<T, N>& values) {
+__forceinline__ void write(const Matrix& matrix, const Row& row, i64 column, i64 columns,
+                           const Pack<T, N>& values) {
   char* start = matrix.start_of(row);
   if constexpr (sizeof(values) % 16 == 0) {
     char* address = start + column * i64(sizeof(T));
@@ -154,7 +157,8 @@ __forceinline__ void write(
                     column + N <= columns)) {
       auto words = bit_cast<Pack<uint4, sizeof(values) / 16>>(values);
 #pragma unroll
-      for (int i = 0; i < sizeof(values) / 16; ++i) reinterpret_cast<uint4*>(address)[i] = words.at[i];
+      for (int i = 0; i < sizeof(values) / 16; ++i)
+        reinterpret_cast<uint4*>(address)[i] = words.at[i];
       return;
     }
   }

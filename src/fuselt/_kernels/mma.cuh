@@ -5,14 +5,15 @@
 // care. The lane gets columns 2 * t and 2 * t + 1 of row g, then the same of row g + 8.
 
 template <class T>
-__forceinline__ void multiply_tile(
-    float (&sums)[4], const Pack<T, 8>& upper, const Pack<T, 8>& lower, const Pack<T, 8>& right) {
+__forceinline__ void multiply_tile(float (&sums)[4], const Pack<T, 8>& upper,
+                                   const Pack<T, 8>& lower, const Pack<T, 8>& right) {
   auto a = bit_cast<Pack<unsigned, 4>>(upper), b = bit_cast<Pack<unsigned, 4>>(lower),
        c = bit_cast<Pack<unsigned, 4>>(right);
 #define MMA(shape_and_types)                                                                       \
   asm("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
-      : "r"(a.at[i]), "r"(b.at[i]), "r"(a.at[i + 1]), "r"(b.at[i + 1]), "r"(c.at[i]), "r"(c.at[i + 1]))
+      : "r"(a.at[i]), "r"(b.at[i]), "r"(a.at[i + 1]), "r"(b.at[i + 1]), "r"(c.at[i]),              \
+        "r"(c.at[i + 1]))
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
     if constexpr (__CUDA_ARCH__ < 800) {

@@ -3,10 +3,18 @@
 using i64 = long long;
 using u64 = unsigned long long;
 
-struct f16 { unsigned short bits; };
-struct bf16 { unsigned short bits; };
-struct e4m3 { unsigned char bits; };
-struct e5m2 { unsigned char bits; };
+struct f16 {
+  unsigned short bits;
+};
+struct bf16 {
+  unsigned short bits;
+};
+struct e4m3 {
+  unsigned char bits;
+};
+struct e5m2 {
+  unsigned char bits;
+};
 
 template <class T>
 struct alignas(2 * sizeof(T)) Complex {
@@ -17,12 +25,18 @@ struct alignas(2 * sizeof(T)) Complex {
   }
 };
 
-template <class A, class B> constexpr bool same = false;
-template <class A> constexpr bool same<A, A> = true;
-template <class T> constexpr bool is_half = same<T, f16> || same<T, bf16>;
-template <class T> constexpr bool is_float8 = same<T, e4m3> || same<T, e5m2>;
-template <class T> constexpr bool is_complex = false;
-template <class T> constexpr bool is_complex<Complex<T>> = true;
+template <class A, class B>
+constexpr bool same = false;
+template <class A>
+constexpr bool same<A, A> = true;
+template <class T>
+constexpr bool is_half = same<T, f16> || same<T, bf16>;
+template <class T>
+constexpr bool is_float8 = same<T, e4m3> || same<T, e5m2>;
+template <class T>
+constexpr bool is_complex = false;
+template <class T>
+constexpr bool is_complex<Complex<T>> = true;
 
 __forceinline__ float from_f16_bits(unsigned short bits) {
   float wide;
@@ -57,8 +71,7 @@ __forceinline__ unsigned narrow_pair(float low, float high) {
     unsigned short bytes;
     if constexpr (same<T, e4m3>)
       asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
-    else
-      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
     pair = bytes;
   } else if constexpr (__CUDA_ARCH__ >= 800 && same<T, f16>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -15,7 +15,8 @@ struct Arguments {
 // Return the largest `value` of `warps` consecutive warps.
 __forceinline__ unsigned largest_of(unsigned value, int warps) {
   __shared__ unsigned shared[THREADS / 32];
-  for (int offset = 16; offset > 0; offset /= 2) value = max(value, __shfl_xor_sync(~0u, value, offset));
+  for (int offset = 16; offset > 0; offset /= 2)
+    value = max(value, __shfl_xor_sync(~0u, value, offset));
   if (warps == 1) return value;
   int warp = (threadIdx.y * blockDim.x + threadIdx.x) / 32;
   __syncthreads();
@@ -39,7 +40,8 @@ __forceinline__ void along_row(const Arguments& p, const Row& row, Use use) {
         requests[i] = {p.source, row, column + i * step, p.source_columns};
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i)
-      if (column + i * step < p.extent.columns) use(column + i * step, convert_all<float>(requests[i].open()));
+      if (column + i * step < p.extent.columns)
+        use(column + i * step, convert_all<float>(requests[i].open()));
   }
 }
 
@@ -47,7 +49,8 @@ __forceinline__ unsigned measure(const Arguments& p, const Row& row) {
   unsigned largest = 0;
   along_row(p, row, [&](i64, Pack<float, LANES> values) {
 #pragma unroll
-    for (int i = 0; i < LANES; ++i) largest = max(largest, __float_as_uint(values.at[i]) & 0x7fffffff);
+    for (int i = 0; i < LANES; ++i)
+      largest = max(largest, __float_as_uint(values.at[i]) & 0x7fffffff);
   });
   return largest;
 }
@@ -80,10 +83,12 @@ KERNEL(Arguments p) {
   if constexpr (!PER_ROW && !MEASURES) {
     for (int i = thread; i < p.maxima_count; i += THREADS) largest = max(largest, p.maxima[i]);
     scale = scale_for(largest_of(largest, THREADS / 32));
-    if (thread + blockIdx.x + blockIdx.y + blockIdx.z == 0) *reinterpret_cast<float*>(p.scale.data) = scale;
+    if (thread + blockIdx.x + blockIdx.y + blockIdx.z == 0)
+      *reinterpret_cast<float*>(p.scale.data) = scale;
   }
   for (i64 batch = blockIdx.z; batch < p.extent.batches; batch += gridDim.z) {
-    for (i64 top = blockIdx.y * i64(blockDim.y); top < p.extent.rows; top += gridDim.y * i64(blockDim.y)) {
+    for (i64 top = blockIdx.y * i64(blockDim.y); top < p.extent.rows;
+         top += gridDim.y * i64(blockDim.y)) {
       Row row(p.extent, batch, top + threadIdx.y);
       if constexpr (PER_ROW) {
         scale = scale_for(largest_of(measure(p, row), blockDim.x / 32));
@@ -95,6 +100,7 @@ KERNEL(Arguments p) {
   }
   if constexpr (MEASURES) {
     largest = largest_of(largest, THREADS / 32);
-    if (thread == 0) p.maxima[(blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x] = largest;
+    if (thread == 0)
+      p.maxima[(blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x] = largest;
   }
 }

@@ -23,11 +23,14 @@ KERNEL(Arguments p) {
       Pack<Product, 1> sums[PARTS] = {};
       for (i64 start = 0; start < p.depth; start += TILE) {
         bool in_depth = start + x < p.depth;
-        left[y][x] = in_depth && row.index < extent.rows ? convert<Product>(p.a.at<AType>(row, start + x)) : Product{};
+        left[y][x] = in_depth && row.index < extent.rows
+                         ? convert<Product>(p.a.at<AType>(row, start + x))
+                         : Product{};
         for (int part = 0; part < PARTS; ++part) {
           Row source = row.moved_to(part * extent.columns + first_column + y);
           bool inside = in_depth && first_column + y < extent.columns;
-          right[part][y][x] = inside ? convert<Product>(p.b.at<BType>(source, start + x)) : Product{};
+          right[part][y][x] =
+              inside ? convert<Product>(p.b.at<BType>(source, start + x)) : Product{};
         }
         __syncthreads();
         for (int part = 0; part < PARTS; ++part) {

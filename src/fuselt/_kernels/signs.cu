@@ -15,7 +15,9 @@ KERNEL(Arguments p) {
   await_predecessor();
   sweep(
       p.extent, nullptr,
-      [&](const Row& row, i64 column) { return Request<Result, 8>(p.z, row, column, p.extent.columns); },
+      [&](const Row& row, i64 column) {
+        return Request<Result, 8>(p.z, row, column, p.extent.columns);
+      },
       [&](const Row& row, i64 column, Request<Result, 8>& request) {
         auto values = convert_all<Sum>(request.open());
         unsigned bits = 0;
@@ -25,6 +27,7 @@ KERNEL(Arguments p) {
           values.at[i] = activate(values.at[i], Sum(p.slope));
         }
         p.signs.at<unsigned char>(row, column / 8) = bits;
-        if constexpr (ACTIVATES) write(p.z, row, column, p.extent.columns, convert_all<Result>(values));
+        if constexpr (ACTIVATES)
+          write(p.z, row, column, p.extent.columns, convert_all<Result>(values));
       });
 }

@@ -32,6 +32,7 @@ _CUDA_TYPES = {
     "complex64": "Complex<float>",
     "complex128": "Complex<double>",
 }
+_SIGNATURE = 'extern "C" __global__ __launch_bounds__(THREADS) void'
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
@@ -58,7 +59,7 @@ class Kernel:
                 _text("matrix.cuh"),
                 _text("functions.cuh"),
                 _activation_source(self.activation),
-                f'#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void {self.symbol}',
+                f"#define KERNEL {_SIGNATURE} {self.symbol}",
                 _text(f"{self.name}.cu"),
             ]
         )

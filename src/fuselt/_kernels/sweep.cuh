@@ -13,18 +13,21 @@ __forceinline__ void sweep(const Extent& extent, const Matrix* lead, Fetch fetch
   };
   i64 block_rows = i64(blockDim.y) * DEPTH;
   for (i64 batch = blockIdx.z; batch < extent.batches; batch += gridDim.z) {
-    for (i64 top = blockIdx.y * block_rows + threadIdx.y; top < extent.rows; top += gridDim.y * block_rows) {
+    for (i64 top = blockIdx.y * block_rows + threadIdx.y; top < extent.rows;
+         top += gridDim.y * block_rows) {
       Row first(extent, batch, top);
       decltype(fetch(first, 0)) fetched[DEPTH];
 #pragma unroll
       for (int i = 0; i < DEPTH; ++i) {
         Row row = first.moved_to(top + i * blockDim.y);
-        if (row.index < extent.rows && column_in(row) < extent.columns) fetched[i] = fetch(row, column_in(row));
+        if (row.index < extent.rows && column_in(row) < extent.columns)
+          fetched[i] = fetch(row, column_in(row));
       }
 #pragma unroll
       for (int i = 0; i < DEPTH; ++i) {
         Row row = first.moved_to(top + i * blockDim.y);
-        if (row.index < extent.rows && column_in(row) < extent.columns) use(row, column_in(row), fetched[i]);
+        if (row.index < extent.rows && column_in(row) < extent.columns)
+          use(row, column_in(row), fetched[i]);
       }
     }
   }

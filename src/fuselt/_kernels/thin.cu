@@ -22,7 +22,8 @@ struct Arguments {
 
 // Add one span of the summed axis: for half types a tensor-core tile, else FEW dot products.
 template <int N>
-__forceinline__ void accumulate(Product (&sums)[N], const Terms (&few)[FEW_LOADS], const Terms& tall) {
+__forceinline__ void accumulate(Product (&sums)[N], const Terms (&few)[FEW_LOADS],
+                                const Terms& tall) {
   if constexpr (is_half<Source> && N == 4) {
     multiply_tile(sums, few[0], FEW_LOADS == 2 ? few[FEW_LOADS - 1] : Terms{}, tall);
   } else {
@@ -47,19 +48,23 @@ KERNEL(Arguments p) {
     if (GATED) return origin.moved_to(min(top + g, tall_rows - 1) + tile * tall_rows);
     return origin.moved_to(min(top + 8 * tile + g, tall_rows - 1));
   };
-  auto few_row = [&](int i) { return origin.moved_to(min(is_half<Source> ? 8 * i + g : i, few_rows - 1)); };
+  auto few_row = [&](int i) {
+    return origin.moved_to(min(is_half<Source> ? 8 * i + g : i, few_rows - 1));
+  };
 
   // Filling L2 is harmless whatever the predecessor writes, and keeps memory busy while it drains.
 #if __CUDA_ARCH__ >= 900
   if (ALIGNED && blockDim.y > 2 && threadIdx.y == 0 && t < TILES) {
     unsigned bytes = min(p.depth * i64(sizeof(Source)), PREFETCH_BYTES);
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.tall.start_of(tall_row(t))), "r"(bytes));
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.tall.start_of(tall_row(t))),
+                 "r"(bytes));
   }
 #endif
   await_predecessor();
 
   Product sums[TILES][is_half<Source> ? 4 : FEW] = {};
-  for (i64 start = threadIdx.y * DEPTH * SPAN; start < p.depth; start += blockDim.y * DEPTH * SPAN) {
+  for (i64 start = threadIdx.y * DEPTH * SPAN; start < p.depth;
+       start += blockDim.y * DEPTH * SPAN) {
     Request<Source, LANES, ALIGNED, true> requests[DEPTH][TILES];
     Request<Source, LANES> few_requests[DEPTH][FEW_LOADS];
 #pragma unroll
@@ -85,7 +90,9 @@ KERNEL(Arguments p) {
       Terms few[FEW_LOADS] = {};
 #pragma unroll
       for (int i = 0; i < FEW_LOADS; ++i)
-        if (k < p.depth) few[i] = FEW_WITH_TALL ? few_requests[step][i].open() : read<Source, LANES>(p.few, few_row(i), k, p.depth);
+        if (k < p.depth)
+          few[i] = FEW_WITH_TALL ? few_requests[step][i].open()
+                                 : read<Source, LANES>(p.few, few_row(i), k, p.depth);
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile) {
         Terms tall = {};
@@ -113,7 +120,8 @@ KERNEL(Arguments p) {
   }
   __syncthreads();
 
-  for (int item = threadIdx.y * 32 + threadIdx.x; item < few_rows * GROUP_ROWS; item += 32 * blockDim.y) {
+  for (int item = threadIdx.y * 32 + threadIdx.x; item < few_rows * GROUP_ROWS;
+       item += 32 * blockDim.y) {
     // Neighbouring threads write neighbouring elements of the result.
     int few_index = TALL_IS_A ? item % few_rows : item / GROUP_ROWS;
     int offset = TALL_IS_A ? item / few_rows : item % GROUP_ROWS;

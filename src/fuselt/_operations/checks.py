@@ -59,8 +59,8 @@ def product_type(arrays: Arrays, first: str, second: str, *, is_bare: bool) -> D
         return INT32
     if all(map(is_integral, types)):
         raise TypeError(
-            f"{first} and {second} have dtypes {types[0]} and {types[1]}; convert one to a floating "
-            "type (int8 by int8 gives int32, but only with no other operand, scaling or activation)"
+            f"{first} and {second} have dtypes {types[0]} and {types[1]}; convert one to a "
+            "floating type (int8 by int8 gives int32, with no other operand, scaling or activation)"
         )
     return promote(*types)
 

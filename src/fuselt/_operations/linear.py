@@ -89,7 +89,8 @@ class Linear(Operation):
 
     def plan(self, builder: Builder, views: Views) -> None:
         dtype = promote(views["x"].dtype, views["weight"].dtype)
-        plan_product(builder, layer_problem(self._views(views), dtype, self.activation))
+        problem = layer_problem(self._views(views), dtype, self.activation)
+        plan_product(builder, problem._replace(keeps_parts=self.is_prepared))
 
     def compute(self, arrays: Arrays, scalars: Scalars) -> None:
         x, weight = arrays["x"], arrays["weight"]

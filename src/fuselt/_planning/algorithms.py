@@ -17,7 +17,7 @@ _MANY_CANDIDATES = 32
 _TOO_LITTLE_TO_SPLIT = 4096  # bytes of workspace
 _UNSPLIT_ROWS, _UNSPLIT_COLUMNS = 128, 24  # the columns are per multiprocessor
 _BUSY_WAVES = 0.6
-_SHORT_DEPTH = 2048  # beyond it the epilogue is too small a part to matter
+_SHORT_DEPTH = 1024
 _TILE_128X128 = 20
 _OCCUPANCY_GIVEN_UP = 0.04
 
@@ -83,6 +83,12 @@ def _occupancy(algorithm: lt.Algorithm) -> float:
     return algorithm.waves / max(1, math.ceil(algorithm.waves))
 
 
+def _has_short_sums(gemm: Gemm) -> bool:
+    """Say whether the epilogue is a large part of a tile's time."""
+    limit = _SHORT_DEPTH * (2 if gemm.epilogue & lt.Epilogue.GELU else 1)
+    return gemm.a.dtype in HALVES and gemm.depth <= limit
+
+
 def _favourites(builder: Builder, gemm: Gemm, first: lt.Algorithm) -> Iterator[lt.Algorithm]:
     """Yield what beats the heuristic's first choice on Hopper, in two cases that it misjudges."""
     if builder.target.capability != (9, 0) or gemm.d.dtype not in HALVES:
@@ -93,8 +99,8 @@ def _favourites(builder: Builder, gemm: Gemm, first: lt.Algorithm) -> Iterator[l
         if is_wide and gemm.d.columns <= _UNSPLIT_ROWS:
             rivals = builder.heuristics.candidates(unsplit(gemm), CANDIDATES)
             yield from (a for a in rivals[:1] if a.id == first.id and a.waves >= _BUSY_WAVES)
-    elif gemm.epilogue & lt.Epilogue.GELU and first.waves > 2 and gemm.depth <= _SHORT_DEPTH:
-        # This tile's kernel computes one tile's GELU while it multiplies the next.
+    elif gemm.transa and not gemm.transb and first.waves > 2 and _has_short_sums(gemm):
+        # This tile's kernel finishes one tile while it multiplies the next.
         rivals = builder.heuristics.candidates(gemm, _MANY_CANDIDATES)
         for rival in rivals:
             is_as_busy = _occupancy(rival) >= _occupancy(first) - _OCCUPANCY_GIVEN_UP

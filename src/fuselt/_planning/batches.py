@@ -1,6 +1,8 @@
 """Fewer batch axes: those of size 1 go, neighbours merge, and shared weights fold into rows."""
 
 import math
+from functools import partial
+from typing import Any
 
 from fuselt._planning.problem import Problem
 from fuselt._planning.sizes import fixed
@@ -11,7 +13,7 @@ def _merged(
     problem: Problem, start: int, stop: int, *, skip: tuple[str, ...] = ()
 ) -> Problem | None:
     """Merge the axes `start:stop` of all views; those in `skip` must not vary, and lose them."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, view in problem.views():
         shape, strides = view.shape, view.strides
         if name in skip:
@@ -26,7 +28,7 @@ def _merged(
         changes[name] = view.relaid(
             (*shape[:start], size, *shape[stop:]), (*strides[:start], stride, *strides[stop:])
         )
-    return problem._replace(**changes)  # type: ignore[arg-type]
+    return problem._replace(**changes)
 
 
 def _without_axis(view: View, axis: int) -> View:
@@ -38,7 +40,7 @@ def simplify_batches(problem: Problem) -> Problem:
     """Return the same problem with as few batch axes as its strides allow."""
     for axis in reversed(range(len(problem.batch_shape))):
         if problem.batch_shape[axis] == 1:
-            problem = problem.mapped(lambda view, axis=axis: _without_axis(view, axis))  # type: ignore[misc]
+            problem = problem.mapped(partial(_without_axis, axis=axis))
     for axis in reversed(range(len(problem.batch_shape) - 1)):
         problem = _merged(problem, axis, axis + 2) or problem
     while rank := len(problem.batch_shape):

@@ -33,7 +33,7 @@ def pays(builder: Builder, problem: Problem) -> bool:
     if not options.batch_invariant:
         weights = problem.b.nbytes // FLOAT32.itemsize
     flops = 2 * rows * problem.columns * problem.depth
-    is_prepared = problem.b_parts is not None and not options.batch_invariant
+    is_prepared = problem.keeps_parts and not options.batch_invariant
     elements = rows * problem.depth + (0 if is_prepared else weights)
     result_bytes = 4 * rows * problem.columns
     product = max(3 * flops / TENSOR_FLOPS_PER_US, (6 * weights + result_bytes) / BYTES_PER_US)

@@ -43,7 +43,8 @@ class NoAlgorithmError(Exception):
     """cuBLASLt has nothing usable for a product."""
 
     def __init__(self, gemm: Gemm) -> None:
-        super().__init__(f"cuBLASLt offers no algorithm (CUBLAS_STATUS_NOT_SUPPORTED) for {gemm}")
+        super().__init__(gemm)
+        self.gemm = gemm
 
 
 class OverBudgetError(Exception):
@@ -100,9 +101,10 @@ class Builder:
         self.scratch_peak = max(self.scratch_peak, self.scratch_top)
         return view
 
-    def require_room(self) -> None:
-        """Give up unless the scratch that is left would let further pieces be of a useful size."""
-        if self.scratch_limit is not None and self.scratch_limit - self.scratch_top < _LEAST_ROOM:
+    def require_room(self, size: int = 0) -> None:
+        """Give up unless `size` bytes are left, and enough for further pieces to be worth it."""
+        limit = self.scratch_limit
+        if limit is not None and limit - self.scratch_top < max(size, _LEAST_ROOM):
             raise OverBudgetError
 
     @contextmanager

@@ -1,5 +1,6 @@
 """Where to cut a problem that the library cannot index, or whose scratch would be too large."""
 
+from itertools import pairwise
 from typing import TypeAlias
 
 from fuselt._activations import IDENTITY
@@ -26,7 +27,8 @@ def _largest_batch_axis(problem: Problem) -> int:
 
 def axis_past_limits(builder: Builder, problem: Problem) -> Axis | None:
     """Return an axis that must be cut before the library can take the problem."""
-    if builder.options.batch_invariant:
+    is_invariant = builder.options.batch_invariant and not problem.depth_varies
+    if is_invariant:
         # The cuts of N must not depend on M, so assume that the weight gets copied.
         copied_bytes = 6 if problem.dtype == FLOAT32 else problem.dtype.itemsize
         if (
@@ -41,7 +43,9 @@ def axis_past_limits(builder: Builder, problem: Problem) -> Axis | None:
             return axis
     for name, view in problem.views():
         reaches = view.reaches
-        is_copied = max(view.strides[-2:]) >= INT32_LIMIT
+        is_copied = max(view.strides[-2:]) >= INT32_LIMIT or (
+            is_invariant and name != "b" and view.is_column_major
+        )
         if sum(reaches) // view.dtype.itemsize + 1 >= INT32_LIMIT and not is_copied:
             builder.note(str(WIDE_OPERAND))
             return problem.axis_of(name, reaches.index(max(reaches)) - len(reaches))
@@ -58,7 +62,8 @@ def axis_to_save_scratch(builder: Builder, problem: Problem) -> Axis:
     if problem.batch_shape:
         return _largest_batch_axis(problem)
     rows, columns = problem.rows, problem.columns
-    if rows > 1 and (problem.activation.gated or builder.options.batch_invariant):
+    is_invariant = builder.options.batch_invariant and not problem.depth_varies
+    if rows > 1 and (problem.activation.gated or is_invariant):
         return ROWS
     if problem.depth > _DEEP * max(rows, columns):
         return DEPTH
@@ -84,7 +89,7 @@ def can_chain_in_out(problem: Problem) -> bool:
 def chain(problem: Problem, bounds: list[int]) -> list[Problem]:
     """Cut K, each piece adding to `out`. The first takes `c`, the last the rest of the epilogue."""
     pieces = []
-    for start, stop in zip(bounds, bounds[1:], strict=False):  # noqa: RUF007
+    for start, stop in pairwise(bounds):
         piece = problem.piece(DEPTH, start, stop)
         if start > 0:
             piece = piece._replace(c=problem.out, beta=ONE)

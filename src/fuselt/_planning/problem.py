@@ -39,6 +39,7 @@ class Problem(NamedTuple):
     row_scale: View | None = None
     column_scale: View | None = None
     b_parts: View | None = None  # b, already split for bf16x3
+    keeps_parts: bool = False  # b is split once and for all, though perhaps not yet
     alpha: Scalar = ONE
     beta: Scalar = ZERO
     alpha_is_zero: bool = False  # BLAS would then skip the product, and with it any NaN
@@ -120,7 +121,13 @@ class Problem(NamedTuple):
     def bare(self, out: View) -> "Problem":
         """Return the product alone, written to `out`."""
         return Problem(
-            self.a, self.b, out, self.dtype, b_parts=self.b_parts, depth_varies=self.depth_varies
+            self.a,
+            self.b,
+            out,
+            self.dtype,
+            b_parts=self.b_parts,
+            keeps_parts=self.keeps_parts,
+            depth_varies=self.depth_varies,
         )
 
     def after_sum(self) -> "Problem":

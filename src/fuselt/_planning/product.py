@@ -104,7 +104,7 @@ def _plan_cut(
             _plan_piece(builder, piece, backend, route)
     else:
         sums = builder.scratch(problem.product_shape, problem.accumulator)
-        builder.require_room()
+        builder.require_room(2 * sums.nbytes)
         _plan_cut(builder, problem.bare(sums), backend, route, axis, bounds)
         finish(builder, problem, sums)
 
@@ -114,7 +114,7 @@ def _plan_gated(builder: Builder, problem: Problem, backend: str, route: str | N
     *outer, columns = problem.product_shape
     width = round_up(columns, VECTOR_BYTES)
     sums = builder.scratch((*outer, width), problem.out.dtype)
-    builder.require_room()
+    builder.require_room(2 * sums.nbytes)
     sums = sums._replace(shape=problem.product_shape, margin=(0, width - columns))
     _plan_piece(
         builder, problem._replace(out=sums, activation=IDENTITY, residual=None), backend, route
@@ -135,12 +135,8 @@ def _plan_whole(builder: Builder, problem: Problem, backend: str, route: str | N
         is_faster = not builder.frugal and padding.padding_pays(builder, problem)
     shape = padding.arrange(builder, problem, padded=is_required or is_faster)
     is_optional = is_faster and not is_required
-    if (
-        is_optional
-        and backend == "cublaslt"
-        and route is None
-        and interleaving.pays(problem, shape)
-    ):
+    may_interleave = is_optional and backend == "cublaslt" and route is None
+    if may_interleave and interleaving.pays(problem, shape):
         classes, edges = interleaving.rewrite(builder, problem)
         for piece in classes:
             _plan_piece(builder, piece, backend, "unpadded")

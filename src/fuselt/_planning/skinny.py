@@ -92,17 +92,8 @@ def _suits_library(problem: Problem) -> bool:
     return is_fused and all_aligned([problem.a, problem.b, problem.out], 8)
 
 
-def _thin_split(steps: int, groups: int, multiprocessors: int) -> int:
-    """Return how many warps share a sum: the most that leaves no thin last wave of blocks."""
-    if steps <= 2 and groups >= _THIN_WARPS_PER_SM * multiprocessors:
-        return 1
-    most = min(_WARPS, 1 << (steps - 1).bit_length())
-    in_one_wave = _THIN_WARPS_PER_SM // ceil_div(groups, multiprocessors)
-    return min(most, in_one_wave) if in_one_wave >= _WARPS // 2 else most
-
-
 def _thin(builder: Builder, problem: Problem, insist: bool) -> bool:
-    """A few rows, or a few columns."""
+    """Plan for a few rows, or a few columns."""
     gated, is_half = problem.activation.gated, problem.dtype in HALVES
     tall_is_a = problem.rows > problem.columns and not gated
     tall, few = (problem.a, problem.b) if tall_is_a else (problem.b, problem.a)
@@ -115,7 +106,9 @@ def _thin(builder: Builder, problem: Problem, insist: bool) -> bool:
     steps = ceil_div(problem.depth, 4 * lanes * _THIN_DEPTH)
     resident = _THIN_WARPS_PER_SM * builder.target.multiprocessors
     # Past one wave of blocks the library streams half types as well, if it can be used alone.
-    has_edge = not is_half or 4 * ceil_div(tall_rows, 8) <= resident or not _suits_library(problem)
+    has_edge = (
+        not is_half or _WARPS * ceil_div(tall_rows, 8) <= resident or not _suits_library(problem)
+    )
     wins = (
         few_rows <= (8 if is_half else 4)
         and problem.dtype != FLOAT64
@@ -128,7 +121,10 @@ def _thin(builder: Builder, problem: Problem, insist: bool) -> bool:
 
     tiles = 2 if gated or tall_rows >= 16 * resident or few_rows > 8 else 1
     groups = ceil_div(tall_rows, 8 if gated else 8 * tiles)
-    split = _thin_split(steps, groups, builder.target.multiprocessors)
+    if groups >= resident and steps <= _WARPS:
+        split = 1 if steps <= 4 else 2  # short sums, and enough of them to fill the GPU
+    else:
+        split = min(_WARPS, 1 << (steps - 1).bit_length())
     geometry = Geometry((ceil_div(groups, _WARPS // split), 1, 1), (_WARP, split, _WARPS // split))
     constants: dict[str, Constant] = {
         "ALIGNED": all_aligned([tall, few], lanes),
@@ -142,7 +138,7 @@ def _thin(builder: Builder, problem: Problem, insist: bool) -> bool:
 
 
 def _shallow(builder: Builder, problem: Problem, insist: bool) -> bool:
-    """So few terms that the result's bytes are the whole cost."""
+    """Plan for so few terms that the result's bytes are the whole cost."""
     if problem.depth > _SHALLOW_TERMS or problem.activation.gated:
         return False
     wins = problem.depth <= _SHALLOW_TERMS // 2 and problem.rows >= _LEAST_ROWS
@@ -165,7 +161,7 @@ def _shallow(builder: Builder, problem: Problem, insist: bool) -> bool:
 
 
 def _shallow_tiles(builder: Builder, problem: Problem, insist: bool) -> bool:
-    """Few enough terms for the weights to stay in shared memory."""
+    """Plan for few enough terms for the weights to stay in shared memory."""
     if problem.dtype not in HALVES or problem.depth > _TILE_TERMS or problem.activation.gated:
         return False
     aligned = all_aligned(epilogue_views(problem), 8)

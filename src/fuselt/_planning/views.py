@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from fuselt._dtypes import UINT8, DType
@@ -23,7 +24,7 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 def merged_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     """Return the one stride that walks these axes in C order, if there is one."""
     axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
-    for (_, outer), (size, inner) in zip(axes, axes[1:], strict=False):  # noqa: RUF007
+    for (_, outer), (size, inner) in pairwise(axes):
         if outer != size * inner:
             return None
     return axes[-1][1] if axes else 0

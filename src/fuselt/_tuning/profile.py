@@ -1,6 +1,6 @@
 """What a tuned choice is a choice for: a problem, less all that should not change the choice."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fuselt._options import Options
 from fuselt._planning.layouts import runs_down_columns
@@ -59,7 +59,8 @@ def profile_of(problem: Problem) -> Profile:
     """Return the one profile of every row count in the problem's bucket."""
     rows, depth = int(problem.rows), int(problem.depth)
     rows, depth = (rows, bucket_top(depth)) if problem.depth_varies else (bucket_top(rows), depth)
-    views, labels = {}, []
+    views: dict[str, Any] = {}
+    labels = []
     for slot, (name, view) in enumerate(problem.views()):
         if name == "a":
             matrix = (rows, depth)
@@ -71,4 +72,4 @@ def profile_of(problem: Problem) -> Profile:
         labels.append(f"{name}={label}")
     sizes = "x".join(map(str, (*problem.batch_shape, rows, depth, problem.columns)))
     key = f"{sizes} {problem.activation.name} {' '.join(labels)}"
-    return Profile(problem._replace(**views), key)  # type: ignore[arg-type]
+    return Profile(problem._replace(**views), key)
