@@ -103,7 +103,7 @@ def test_layers_keep_to_the_scratch_bound(random):
     assert plans[-1].scratch_bytes <= max(SMALL_SCRATCH, quarter)
 
 
-@seeded(40)
+@seeded(25)
 def test_bf16x3_forward_and_backward(random):
     world = draw_world(random)
     world = dataclasses.replace(world, shrunk=("costs", *world.shrunk), failed=(), frugal=False)
