@@ -132,7 +132,7 @@ QUERY_IN_CAPTURE = Defect(
 )
 GEMM_ROUNDS_EARLY = Defect(
     "gemm-rounds-early",
-    "plain gemm can round a half-precision sum before it is complete, whatever its math mode",
+    "plain gemm can round a half-precision product before it adds C, whatever its math mode",
     _MEASURED,
 )
 ROUNDS_BEFORE_ADDING = Defect(
