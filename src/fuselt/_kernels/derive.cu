@@ -16,9 +16,10 @@ struct Arguments {
   i64 accumulate;
 };
 
+// The inputs make way in L2 for dz, which the two products read next.
 struct Fetched {
-  Request<Source, LANES> dy;
-  Request<Result, LANES> z[PARTS];
+  Request<Source, LANES, ALIGNED, Caching::LAST_USE> dy;
+  Request<Result, LANES, ALIGNED, Caching::LAST_USE> z[PARTS];
   unsigned signs;
 };
 

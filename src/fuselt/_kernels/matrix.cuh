@@ -53,10 +53,13 @@ struct Matrix {
   }
 };
 
+// What a load leaves in the caches: the usual; nothing in L1; or lines that are the first to go.
+enum class Caching { NORMAL, PAST_L1, LAST_USE };
+
 // A pack on its way from memory. Requests are made first and opened later, so that they overlap.
 // A pack that is not aligned arrives as the aligned 16-byte words around it, and is shifted.
-// WHOLE says that it is aligned and inside the row. ONCE streams it past L1.
-template <class T, int N, bool WHOLE = ALIGNED, bool ONCE = false>
+// WHOLE says that it is aligned and inside the row.
+template <class T, int N, bool WHOLE = ALIGNED, Caching CACHING = Caching::NORMAL>
 struct Request {
   static constexpr int BYTES = N * sizeof(T), WORDS = (BYTES + 3) / 4;
   static constexpr bool WIDE = BYTES % 16 == 0;
@@ -102,10 +105,12 @@ struct Request {
 #pragma unroll
     for (int i = 0; i < BYTES / 16; ++i) {
       uint4 word;
-      if constexpr (ONCE && WHOLE && __CUDA_ARCH__ >= 800)
+      if constexpr (CACHING == Caching::PAST_L1 && WHOLE && __CUDA_ARCH__ >= 800)
         asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
                      : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
                      : "l"(address + 16 * i));
+      else if constexpr (CACHING == Caching::LAST_USE && WHOLE)
+        word = __ldcs(reinterpret_cast<const uint4*>(address) + i);
       else word = reinterpret_cast<const uint4*>(address)[i];
       memcpy(words + 4 * i, &word, 16);
     }

@@ -65,7 +65,7 @@ KERNEL(Arguments p) {
   Product sums[TILES][is_half<Source> ? 4 : FEW] = {};
   for (i64 start = threadIdx.y * DEPTH * SPAN; start < p.depth;
        start += blockDim.y * DEPTH * SPAN) {
-    Request<Source, LANES, ALIGNED, true> requests[DEPTH][TILES];
+    Request<Source, LANES, ALIGNED, Caching::PAST_L1> requests[DEPTH][TILES];
     Request<Source, LANES> few_requests[DEPTH][FEW_LOADS];
 #pragma unroll
     for (int step = 0; step < DEPTH; ++step) {

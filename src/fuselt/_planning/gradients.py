@@ -24,7 +24,7 @@ from fuselt._planning.views import View
 
 _DEPTH = 4
 _ONE_STAGE_ROWS = 1024  # a second launch costs more than one block takes to walk these
-_BLOCKS_PER_SM = 4
+_BLOCKS_PER_SM = 12  # whole waves, whether 2, 3, 4 or 6 blocks fit at once
 
 
 class Backward(NamedTuple):
