@@ -5,10 +5,14 @@ import tempfile
 from pathlib import Path
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """Return an absolute path. A `~` that names no home is kept, where `pathlib` would raise."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
 def cache_folder() -> Path:
     """Return fuselt's folder in the user's cache directory. It may not exist yet."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
-    return Path(home).absolute() / "fuselt"
+    return expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fuselt"
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fuselt._errors import suggest
-from fuselt._files import cache_folder
+from fuselt._files import cache_folder, expanded
 
 _CHOICES = {
     "fp32_precision": ("ieee", "tf32", "bf16x3"),
@@ -100,7 +100,9 @@ def _checked(name: str, value: Any) -> Any:
     if name == "tuning_cache":
         if not isinstance(value, str | os.PathLike):
             raise TypeError(f"{name}={value!r} is not a path; pass a folder, or None for none")
-        return Path(value).expanduser().absolute()
+        if not os.fspath(value):
+            raise ValueError(f"{name}='' names no folder; pass one, or None for none")
+        return expanded(value)
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name}={value!r} is not a boolean; pass True or False")
     return bool(value)

@@ -248,3 +248,16 @@ def test_a_device_array_with_no_gpu_says_what_is_missing():
     )
     assert re.search("GPU|driver", process.stdout)
     assert process.stdout.endswith("[3.]\n")
+
+
+def test_a_mask_is_not_dropped_silently():
+    x = np.ma.masked_array(np.ones((2, 3)), mask=np.eye(2, 3))
+    with pytest.raises(TypeError, match="x is a masked array"):
+        fuselt.linear(x, np.ones((4, 3)))
+
+
+def test_none_is_no_dtype_and_nothing_is_no_folder():
+    with pytest.raises(TypeError, match="dtype=None"):
+        fuselt.Quantized(np.ones((2, 3), np.int8), 1.0, "int8", None)
+    with pytest.raises(ValueError, match="tuning_cache"):
+        fuselt.set_options(tuning_cache="")

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import fuselt
@@ -9,6 +10,7 @@ from fuselt.lt import ReductionScheme
 from support import (
     DEVICES,
     HALF,
+    assert_equal,
     assert_within,
     bfloat16,
     check_linear,
@@ -169,3 +171,13 @@ def test_a_carveout_is_only_a_hint(backend, carveout):
     with fuselt.options(sm_carveout=carveout):
         for size in [(3, 512, 256), (300, 264, 256), (24, 11528, 24)]:
             check_linear(backend, *layer(*size, float16), activation="relu")
+
+
+@each("alpha", [2.0**17, 2.0**-30])
+@on("auto", "cublaslt", "gemm")
+def test_scalars_that_float16_cannot_hold_are_summed_in_float32(backend, alpha):
+    value = 2.0**-6 if alpha > 1 else 2.0**10
+    a = backend.put(np.full((64, 64), value, float16))
+    with fuselt.options(allow_fp16_accumulation=True):
+        y = fuselt.matmul(a, a, alpha=alpha, c=backend.put(np.ones(64, float16)), beta=2)
+    assert_equal(y, alpha * 64 * value**2 + 2)

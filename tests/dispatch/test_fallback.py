@@ -239,6 +239,11 @@ def test_a_gradient_is_never_accumulated_twice(monkeypatch):
     assert_within(dweight, expected["weight"])
     assert len(texts) == 1
 
+    with warned() as texts:  # the refusal that was raised is remembered all the same
+        backward(on_gpu, dweight=dweight, dbias=dbias, accumulate=True)
+    assert_equal(dbias, old_bias + 2 * widen(dy).sum(axis=0))
+    assert len(texts) == 1
+
 
 def test_with_no_scratch_at_all_it_runs_on_reference_until_memory_returns():
     run = JOBS["copied"].prepare(GPU)

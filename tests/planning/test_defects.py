@@ -40,7 +40,7 @@ def offer(request):
         if request.param == "fresh":
             return {"script": Script([algorithm, SOUND], target=target)}
         stored = Choice(algorithm=algorithm.to_bytes())
-        return {"script": Script([SOUND], target=target), "choose": stored}
+        return {"script": Script([SOUND, algorithm], target=target), "choose": stored}
 
     return circumstances
 
@@ -195,10 +195,12 @@ def test_the_versions_that_cannot_be_asked_during_a_capture(version, is_affected
     assert defects.QUERY_IN_CAPTURE.affects(hopper_with(*version)) == is_affected
 
 
-def test_a_sound_stored_algorithm_needs_no_query():
-    script, stored = Script(), split(4)
-    plan = plan_linear(*SIZE, script=script, choose=Choice(algorithm=stored.to_bytes()))
-    assert (only_call(plan).algorithm, script.queries) == (stored, [])
+def test_a_stored_algorithm_runs_only_where_it_is_offered():
+    """The library's check does not see addresses, so only its heuristic knows what is safe."""
+    stored = Choice(algorithm=split(4).to_bytes())
+    script = Script(lambda gemm: [SOUND, split(4)] if gemm.b.alignment == 16 else [SOUND])
+    assert only_call(plan_linear(64, 512, 64, script=script, choose=stored)).algorithm == split(4)
+    assert only_call(plan_linear(64, 514, 64, script=script, choose=stored)).algorithm == SOUND
 
 
 def test_an_algorithm_is_checked_against_the_real_problem(offer):

@@ -91,7 +91,10 @@ def test_a_stored_choice_is_followed_and_a_missing_one_is_put_off(tmp_path, auto
         section_of(HOPPER, options), key_of(), Choice(algorithm=split(4).to_bytes())
     )
     chooser = Chooser(Script(), options, may_tune=False)
-    assert only_call(plan_linear(245, 512, 384, choose=chooser)).algorithm == split(4)
+    script = Script([Algorithm(), split(4)])
+    assert only_call(plan_linear(245, 512, 384, choose=chooser, script=script)).algorithm == split(
+        4
+    )
     assert not chooser.postponed
     assert only_call(plan_linear(300, 512, 384, choose=chooser)).algorithm == Algorithm()
     assert chooser.postponed == autotune

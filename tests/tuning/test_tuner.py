@@ -234,7 +234,7 @@ def test_a_corrupt_file_costs_one_warning_and_no_second_tuning(tuned, tmp_path):
 
 
 def test_garbage_in_place_of_an_algorithm_is_survived(tmp_path):
-    """It has a process of its own, since the library is handed these bytes."""
+    """It has a process of its own, in case the library were ever handed these bytes."""
     code = f"""
         import random
         import fuselt

@@ -17,6 +17,7 @@ def call_linear(
     weight_parts: Array | None,
     explains: bool,
 ) -> Any: ...
+def is_past_float16(number: float) -> bool: ...
 def call_matmul(
     a: Array,
     b: Array,

@@ -101,6 +101,11 @@ cdef int read_number(str name, number, double* real, double* imag) except -1:
     return 0
 
 
+cpdef bint is_past_float16(double number) noexcept:
+    """Say whether float16 would lose a number's range, or the precision that it usually has."""
+    return number != 0 and not 2.0**-14 <= fabs(number) <= 65504
+
+
 cpdef object call_matmul(a, b, c, alpha, beta, bias, activation, out, out_dtype, bint explains):
     """Run a product or, if it `explains`, return its plan."""
     cdef Scalars scalars
@@ -116,6 +121,7 @@ cpdef object call_matmul(a, b, c, alpha, beta, bias, activation, out, out_dtype,
         <float>(fabs(scalars.alpha_real) + fabs(scalars.alpha_imag)) == 0,
         scalars.beta_real == 0 and scalars.beta_imag == 0,
         scalars.alpha_imag != 0 or scalars.beta_imag != 0,
+        is_past_float16(scalars.alpha_real) or is_past_float16(scalars.beta_real),
     )
     return run(dispatcher, (a, b, bias, c, out), &scalars, explains)
 

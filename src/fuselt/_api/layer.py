@@ -105,44 +105,18 @@ class Linear:
         if self._pending:
             self._await_preparation()
         parts = self._split_weight() if self._can_split else None
-        return call_linear(
-            x,
-            self._weight,
-            self._bias,
-            self._activation,
-            residual,
-            out,
-            out_dtype,
-            True,
-            parts,
-            False,
-        )
+        parameters = (self._weight, self._bias, self._activation)
+        return call_linear(x, *parameters, residual, out, out_dtype, True, parts, False)
 
-    def _plan(
-        self,
-        x: Array,
-        *,
-        residual: Array | None = None,
-        out: Array | None = None,
-        out_dtype: DTypeLike | None = None,
-    ) -> Any:
+    def _plan(self, x: Array, residual: Array, out: Array, out_dtype: DTypeLike | None) -> Any:
+        parameters = (self._weight, self._bias, self._activation)
         parts = self._parts if _wants_parts() else None
-        return call_linear(
-            x,
-            self._weight,
-            self._bias,
-            self._activation,
-            residual,
-            out,
-            out_dtype,
-            True,
-            parts,
-            True,
-        )
+        return call_linear(x, *parameters, residual, out, out_dtype, True, parts, True)
 
     def _await_preparation(self) -> None:
+        passed = [mark for mark in self._pending if mark.order()]
         with _preparing:
-            self._pending = tuple(mark for mark in self._pending if not mark.order())
+            self._pending = tuple(mark for mark in self._pending if mark not in passed)
 
     def _split_weight(self) -> Array | None:
         """Return the weight's bfloat16 parts if the options can use them, making them once."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fuselt._activations import Activation, ActivationArgument, parse_activation
+from fuselt._api.functions import is_past_float16
 from fuselt._api.quantized import Quantized
 from fuselt._dispatch.dispatcher import dispatcher_for
 from fuselt._dispatch.foreign import adopt
@@ -72,6 +73,7 @@ class _BackwardFunction:
             bool(abs(param_scale) <= _VANISHING),
             bool(accumulate) and dweight is not None,
             bool(accumulate) and dbias is not None,
+            is_past_float16(param_scale),
         )
         operands = (dy, self.saved, self.x, self.weight, None, dweight, dbias)
         results = dispatcher(*operands, alpha=param_scale, slope=self.slope, settings=self.settings)

@@ -6,16 +6,17 @@ from fuselt._runtime.program cimport Program
 
 
 cdef class Entry:
-    cdef object planned, label, digest
+    cdef object planned, label
     cdef bytes key
     cdef Program program
     cdef tuple new_results
-    cdef bint is_ready, needs_exact_rows
-    cdef Entry leaner
+    cdef bint is_ready
+    cdef Entry replacement, leaner
 
     cdef int get_ready(self) except -1
     cdef int run(self, Frame* frame) except -1
     cdef Entry successor(self, failure, Frame* frame)
+    cdef Entry latest(self)
 
 
 cdef class Dispatcher:

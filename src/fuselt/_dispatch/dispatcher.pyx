@@ -63,12 +63,12 @@ cdef inline Entry recall(const Key* key):
     cdef Entry entry = <Entry>plans.get(key.digest)
     if entry is None or len(entry.key) != key.size or memcmp(<char*>entry.key, key.words, key.size):
         return None
-    return entry
+    return entry.latest()
 
 
 cdef int remember(const Key* key, Entry entry) except -1:
-    entry.key, entry.digest = (<char*>key.words)[:key.size], key.digest
-    plans[entry.digest] = entry
+    entry.key = (<char*>key.words)[:key.size]
+    plans[key.digest] = entry
     if len(plans) > MAX_PLANS:
         plans.pop(next(iter(plans)), None)
     return 0
@@ -87,7 +87,7 @@ def plan_count():
 cdef class Entry:
     """A plan with what is needed to run it, and to recover if that fails.
 
-    `needs_exact_rows` marks a bucket that no single plan serves.
+    One with no program marks a bucket that no single plan serves.
     """
 
     def __init__(self, planned):
@@ -112,17 +112,15 @@ cdef class Entry:
 
     cdef int run(self, Frame* frame) except -1:
         if not self.is_ready:
+            if self.program is None:
+                raise ExactRowsNeeded
             self.get_ready()
         if self.label is not None:
             cupy.cuda.nvtx.RangePush(self.label)
         try:
             return self.program.run(frame)
         except (LaunchError, MemoryError) as error:
-            try:
-                fallback = self.successor(error, frame)
-            except ExactRowsNeeded:
-                self.needs_exact_rows = True
-                raise
+            fallback = self.successor(error, frame)
         finally:
             if self.label is not None:
                 cupy.cuda.nvtx.RangePop()
@@ -130,22 +128,37 @@ cdef class Entry:
 
     cdef Entry successor(self, failure, Frame* frame):
         """Return what runs instead: for good after a refusal, and this once after a shortage."""
-        cdef Entry entry
-        attempt, plan = self.planned.attempt, self.planned.plan
-        with RelaxedCapture():
-            if isinstance(failure, LaunchError):
-                attempt = attempt.after_refusal(plan, failure, frame.rows, frame.stream)
-                entry = Entry(attempt.plan(may_tune=False))
-                if plans.get(self.digest) is self:
-                    entry.key, entry.digest = self.key, self.digest
-                    plans[self.digest] = entry
-                return entry
-            if self.leaner is None:
-                attempt = attempt.after_shortage(plan, failure, frame.rows)
-                self.leaner = Entry(attempt.plan(may_tune=False))
-        if self.leaner.program.serves(frame.rows):
-            return self.leaner
-        return self.leaner.successor(failure, frame)
+        cdef Entry leaner
+        attempt = self.planned.attempt
+        if isinstance(failure, LaunchError):
+            refusal = self.planned.refusal(failure, frame.rows)
+            replacement = entry_of(attempt.after_refusal(refusal, frame.stream))
+            if self.replacement is None:  # another thread may have met the refusal too
+                self.replacement = replacement
+            if not refusal.may_retry:
+                raise refusal.error from None
+            return self.replacement
+        if self.leaner is None:
+            self.leaner = entry_of(attempt.after_shortage(self.planned.plan, failure, frame.rows))
+        leaner = self.leaner.latest()
+        if leaner.program is None or leaner.program.serves(frame.rows):
+            return leaner
+        return leaner.successor(failure, frame)
+
+    cdef Entry latest(self):
+        cdef Entry entry = self
+        while entry.replacement is not None:
+            entry = entry.replacement
+        return entry
+
+
+cdef Entry entry_of(attempt, bint may_tune=False, int64_t rows=0):
+    with RelaxedCapture():
+        try:
+            entry = Entry(attempt.plan(may_tune=may_tune, rows=rows))
+        except ExactRowsNeeded:
+            entry = Entry.__new__(Entry)
+    return entry
 
 
 cdef int mask_of(operation, names) except -1:
@@ -248,7 +261,7 @@ cdef class Dispatcher:
         cdef Entry entry = recall(&key)
         if entry is None:
             entry = self.new_entry(call, &key, operands, settings, ordinal, False, explains)
-        if not entry.needs_exact_rows and entry.program.serves(call.rows):
+        if entry.program is not None and entry.program.serves(call.rows):
             return entry
         return self.exact_entry(call, operands, settings, ordinal, explains)
 
@@ -276,17 +289,10 @@ cdef class Dispatcher:
             request = Request.of(
                 self.operation, settings.options, device(ordinal), operands, readings, rows
             )
-            try:
-                planned = Attempt(request).plan(may_tune=may_tune, rows=call.rows)
-            except ExactRowsNeeded:
-                entry = Entry.__new__(Entry)
-                entry.needs_exact_rows = True
-                remember(key, entry)
-                return entry
-            entry = Entry(planned)
-        if planned.has_tuned:
+        entry = entry_of(Attempt(request), may_tune, call.rows)
+        if entry.program is not None and entry.planned.has_tuned:
             forget_plans()
-        if planned.is_final:
+        if entry.program is None or entry.planned.is_final:
             remember(key, entry)
         return entry
 

@@ -69,6 +69,8 @@ def adopt(name: str, value: Any, *, is_written: bool = False, float8: DType | No
     An array of the format `float8` is returned as its bytes.
     """
     if isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            raise TypeError(f"{name} is a masked array; pass {name}.filled(...)")
         array = np.asarray(value)
         return (
             array.view(storage(array.dtype))

@@ -80,6 +80,14 @@ class Request:
         return cls(operation, options, device, views, results, frozenset(overlapping), identical)
 
 
+class Refusal(NamedTuple):
+    """A launch that returned an error."""
+
+    error: CublasError
+    step: LibraryStep
+    may_retry: bool  # no input can have been overwritten
+
+
 @dataclass(frozen=True)
 class Attempt:
     """One way to plan a request: the preferred way, or what is left after things went wrong."""
@@ -147,19 +155,9 @@ class Attempt:
         _log.info("falling back: %s", trouble)
         return replace(self, failed=self.failed.union(failed), troubles=(*self.troubles, trouble))
 
-    def after_refusal(self, plan: Plan, failure: LaunchError, rows: int, stream: int) -> "Attempt":
-        """Return what to try after the library returned an error, or raise if that is unsafe."""
-        step, status = plan.steps[failure.index], failure.error.status
-        assert isinstance(step, LibraryStep)
-        error = CublasError(f"{failure.error} for {step.gemm.at(rows)}", status)
-        request = self.request
-        if request.overlapping or request.operation.updates_outputs:
-            started = plan.steps[: failure.index + (status not in _REFUSED_BEFORE_LAUNCH)]
-            given = (name for name in request.operation.written if name not in request.new_results)
-            slots = {request.operation.operands.index(name) for name in given}
-            if any(slots.intersection(step.writes) for step in started):
-                error.add_note("an input may have been overwritten, so the call was not retried")
-                raise error from None
+    def after_refusal(self, refusal: Refusal, stream: int) -> "Attempt":
+        """Return what to try after the library returned an error."""
+        error, step = refusal.error, refusal.step
         if not is_intact(stream):
             error.add_note("the CUDA context or the stream's capture is broken")
             raise error from None
@@ -183,6 +181,22 @@ class Planned(NamedTuple):
     plan: Plan
     is_final: bool  # else a better one can be made outside a capture or `explain`
     has_tuned: bool  # so plans made before it may be out of date
+
+    def refusal(self, failure: LaunchError, rows: int) -> Refusal:
+        """Describe the failure of one of the plan's launches."""
+        request, steps, status = self.attempt.request, self.plan.steps, failure.error.status
+        step = steps[failure.index]
+        assert isinstance(step, LibraryStep)
+        error = CublasError(f"{failure.error} for {step.gemm.at(rows)}", status)
+        operation = request.operation
+        if request.overlapping or operation.updates_outputs:
+            started = steps[: failure.index + (status not in _REFUSED_BEFORE_LAUNCH)]
+            given = (name for name in operation.written if name not in request.new_results)
+            slots = {operation.operands.index(name) for name in given}
+            if any(slots.intersection(earlier.writes) for earlier in started):
+                error.add_note("an input may have been overwritten, so the call was not retried")
+                return Refusal(error, step, may_retry=False)
+        return Refusal(error, step, may_retry=True)
 
     def announce(self) -> None:
         """Warn, if this is a fallback. It is called once, before the plan first runs."""

@@ -1,5 +1,8 @@
 """Checks on operands. Each error names the argument, its value and the remedy."""
 
+from contextlib import suppress
+from typing import Any
+
 import numpy as np
 
 from fuselt._activations import IDENTITY, Activation
@@ -20,13 +23,13 @@ _FLOATING = "float16, bfloat16, float32 or float64"
 _MOST_ENUMERATED = 1 << 24
 
 
-def parse_dtype(name: str, value: object) -> DType:
+def parse_dtype(name: str, value: Any) -> DType:
     """Return the dtype that an argument names."""
-    try:
-        dtype: DType = np.dtype(value)  # type: ignore[call-overload]
-    except (TypeError, ValueError):
-        raise TypeError(f"{name}={value!r} is not a dtype; pass one such as 'float32'") from None
-    return dtype
+    if value is not None:  # which NumPy would take for float64
+        with suppress(TypeError, ValueError):
+            dtype: DType = np.dtype(value)
+            return dtype
+    raise TypeError(f"{name}={value!r} is not a dtype; pass one such as 'float32'")
 
 
 def require_real(name: str, dtype: DType) -> None:

@@ -1,8 +1,7 @@
 """`matmul`, with the shape rules of `numpy.matmul`."""
 
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import zip_longest
 
 from fuselt._activations import IDENTITY, Activation
 from fuselt._dtypes import COMPLEXES, DType, promote
@@ -25,6 +24,7 @@ class Matmul(Operation):
     alpha_is_zero: bool
     beta_is_zero: bool
     has_complex_scalar: bool
+    has_wide_scalars: bool = False
 
     name = "matmul"
     operands = ("a", "b", "bias", "c", "out")
@@ -87,6 +87,7 @@ class Matmul(Operation):
             alpha=ONE if self.alpha_is_one else ALPHA,
             beta=ZERO if c is None else BETA,
             alpha_is_zero=self.alpha_is_zero,
+            has_wide_scalars=self.has_wide_scalars,
         )
         plan_product(builder, _with_bias_along_columns(problem) if lacks_columns else problem)
 
@@ -110,8 +111,8 @@ def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     depth = b[-2:][0]
     if a[-1] != depth:
         raise ValueError(f"{shapes}; a's last size must be {depth}, the number of b's rows")
-    try:
-        batch = np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
-        raise ValueError(f"{shapes}; their axes before the last two must broadcast") from None
+    pairs = list(zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))[::-1]
+    if any(first != second and 1 not in (first, second) for first, second in pairs):
+        raise ValueError(f"{shapes}; their axes before the last two must broadcast")
+    batch = (second if first == 1 else first for first, second in pairs)
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))

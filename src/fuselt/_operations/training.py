@@ -80,6 +80,7 @@ class Backward(Operation):
     scale_is_zero: bool
     adds_to_dweight: bool
     adds_to_dbias: bool
+    has_wide_scale: bool = False
 
     name = "backward"
     operands = ("dy", "saved", "x", "weight", "dx", "dweight", "dbias")
@@ -115,7 +116,7 @@ class Backward(Operation):
 
     def plan(self, builder: Builder, views: Views) -> None:
         x, weight, saved, dx = views["x"], views["weight"], views.get("saved"), views.get("dx")
-        job = gradients.Backward(
+        job = gradients.BackwardPass(
             self.activation,
             promote(x.dtype, weight.dtype),
             with_rows(views["dy"]),
@@ -129,6 +130,7 @@ class Backward(Operation):
             self.scale_is_zero,
             self.adds_to_dweight,
             self.adds_to_dbias,
+            self.has_wide_scale,
         )
         gradients.plan_backward(builder, job)
 

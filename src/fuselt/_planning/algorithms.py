@@ -83,6 +83,11 @@ def _occupancy(algorithm: lt.Algorithm) -> float:
     return algorithm.waves / max(1, math.ceil(algorithm.waves))
 
 
+def rival_queries(bucket: Gemm) -> list[tuple[Gemm, int]]:
+    """Return the queries, with their counts, from whose answers tuning may choose."""
+    return [(bucket, _MANY_CANDIDATES), (unsplit(bucket), CANDIDATES)]
+
+
 def _has_short_sums(gemm: Gemm) -> bool:
     """Say whether the epilogue is a large part of a tile's time."""
     limit = _SHORT_DEPTH * (2 if gemm.epilogue & lt.Epilogue.GELU else 1)
@@ -109,14 +114,18 @@ def _favourites(builder: Builder, gemm: Gemm, first: lt.Algorithm) -> Iterator[l
 
 
 def _candidates(builder: Builder, gemm: Gemm, varying: str) -> Iterator[lt.Algorithm]:
-    if builder.choice.algorithm is not None:
-        yield lt.Algorithm.from_bytes(builder.choice.algorithm)
     bucket = representative(gemm, varying)
+    if stored := builder.choice.algorithm:
+        # Only the heuristic knows what suits an alignment, so a stored one must be on its lists.
+        offered = (
+            a for query in rival_queries(bucket) for a in builder.heuristics.candidates(*query)
+        )
+        yield from (algorithm for algorithm in offered if algorithm.to_bytes() == stored)
     if gemm.reduction_mask:
-        offered = builder.heuristics.candidates(bucket, CANDIDATES)
-        if offered:
-            yield from _favourites(builder, bucket, offered[0])
-        yield from offered
+        likeliest = builder.heuristics.candidates(bucket, CANDIDATES)
+        if likeliest:
+            yield from _favourites(builder, bucket, likeliest[0])
+        yield from likeliest
     for query in (unsplit(bucket), gemm):
         yield from builder.heuristics.candidates(query, CANDIDATES)
 

@@ -27,7 +27,7 @@ _ONE_STAGE_ROWS = 1024  # a second launch costs more than one block takes to wal
 _BLOCKS_PER_SM = 12  # whole waves, whether 2, 3, 4 or 6 blocks fit at once
 
 
-class Backward(NamedTuple):
+class BackwardPass(NamedTuple):
     """A backward pass. Gradients that are not needed are None."""
 
     activation: Activation
@@ -43,6 +43,7 @@ class Backward(NamedTuple):
     scale_is_zero: bool
     adds_to_dweight: bool
     adds_to_dbias: bool
+    has_wide_scale: bool
 
 
 def _matrix(builder: Builder, view: View, name: str) -> View:
@@ -85,7 +86,7 @@ def plan_forward(builder: Builder, problem: Problem, saved: View | None) -> None
         finish(builder, problem.after_sum(), saved)
 
 
-def plan_backward(builder: Builder, job: Backward) -> None:
+def plan_backward(builder: Builder, job: BackwardPass) -> None:
     """One pass for the activation and the bias, then a product for each other gradient."""
     dz = dy = _matrix(builder, job.dy, "dy")
     rows, columns = dy.shape[0], job.weight.shape[0]
@@ -110,6 +111,7 @@ def plan_backward(builder: Builder, job: Backward) -> None:
             job.dtype,
             alpha=alpha,
             alpha_is_zero=job.scale_is_zero,
+            has_wide_scalars=job.has_wide_scale,
             depth_varies=True,
         )
         if job.adds_to_dweight and job.dweight.dtype in HALVES:

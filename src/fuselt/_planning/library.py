@@ -191,7 +191,9 @@ class _Call:
             gemm, algorithm = _guarded(builder, gemm), None
         builder.products.append((self.backend, gemm.compute_type))
         builder.add(
-            LibraryStep(gemm, addresses, inner.alpha, ZERO if c is None else beta, algorithm)
+            LibraryStep(
+                gemm, addresses, inner.alpha, ZERO if c is None else beta, algorithm, varying
+            )
         )
 
         product = d.resized(problem.rows, problem.columns)

@@ -94,6 +94,7 @@ class LibraryStep:
     alpha: Scalar
     beta: Scalar
     algorithm: lt.Algorithm | None
+    varying: str  # which of "m", "n" and "k" is the call's row count
 
     @property
     def workspace_bytes(self) -> int:

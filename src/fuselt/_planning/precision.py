@@ -24,7 +24,8 @@ def full_compute_type(accumulator: DType) -> lt.ComputeType:
 def sum_type(options: Options, problem: Problem) -> DType:
     """Return the type in which the library is asked to sum."""
     all_float16 = problem.a.dtype == problem.b.dtype == problem.out.dtype == FLOAT16
-    return FLOAT16 if options.allow_fp16_accumulation and all_float16 else problem.accumulator
+    is_allowed = options.allow_fp16_accumulation and all_float16 and not problem.has_wide_scalars
+    return FLOAT16 if is_allowed else problem.accumulator
 
 
 def uses_tf32(options: Options, problem: Problem) -> bool:

@@ -43,6 +43,7 @@ class Problem(NamedTuple):
     alpha: Scalar = ONE
     beta: Scalar = ZERO
     alpha_is_zero: bool = False  # BLAS would then skip the product, and with it any NaN
+    has_wide_scalars: bool = False  # alpha or beta is outside float16's normal range
     depth_varies: bool = False  # the summed axis is the one that changes from call to call
 
     @property

@@ -12,7 +12,7 @@ from fuselt._runtime.driver import GraphWatch, RelaxedCapture, capture_id, is_ca
 class _Holdings:
     watch: GraphWatch
     kept: list[object] = field(default_factory=list)
-    idle_scratch: dict[int, Any] = field(default_factory=dict)  # by stream
+    idle_scratch: dict[int, tuple[Any, int]] = field(default_factory=dict)  # by stream, with sizes
 
 
 _by_capture: dict[int, _Holdings] = {}
@@ -40,10 +40,10 @@ def captured_scratch(size: int, stream: int) -> Iterator[int]:
     import cupy
 
     holdings = _holdings(stream)
-    block = holdings.idle_scratch.pop(stream, None)
-    if block is None or block.mem.size < size:
+    block, capacity = holdings.idle_scratch.pop(stream, (None, 0))
+    if block is None or capacity < size:
         with RelaxedCapture():
-            block = cupy.cuda.alloc(size)
+            block, capacity = cupy.cuda.alloc(size), size
         if isinstance(block.mem, cupy.cuda.MemoryAsync):
             yield block.ptr  # the graph records this allocation, and must record its release
             return
@@ -51,7 +51,7 @@ def captured_scratch(size: int, stream: int) -> Iterator[int]:
     try:
         yield block.ptr
     finally:
-        holdings.idle_scratch[stream] = block
+        holdings.idle_scratch[stream] = block, capacity
 
 
 def release_ended() -> None:

@@ -155,7 +155,7 @@ cdef object number(double real, double imag):
     return complex(real, imag) if imag else real
 
 
-cdef class Descriptors:
+cdef class DescriptorSet:
     """A matmul's descriptors. They hold sizes and pointers, so one call has them at a time."""
 
     cdef tuple owners
@@ -213,7 +213,7 @@ cdef class MatmulLaunch(LibraryLaunch):
     cdef size_t workspace_bytes
     cdef int scale_type
     cdef bint rows_vary, depth_varies
-    cdef Descriptors idle
+    cdef DescriptorSet idle
 
     def __init__(self, step, device):
         gemm = step.gemm
@@ -226,11 +226,11 @@ cdef class MatmulLaunch(LibraryLaunch):
         self.depth_varies = isinstance(gemm.depth, Rows)
         self.rows_vary = any([isinstance(size, Rows) for size in (*gemm.a, *gemm.b)])
 
-    cdef inline Descriptors take(self, int64_t rows):
-        cdef Descriptors descriptors = self.idle
+    cdef inline DescriptorSet take(self, int64_t rows):
+        cdef DescriptorSet descriptors = self.idle
         self.idle = None
         if descriptors is None:  # the first call, or another thread has them
-            descriptors = Descriptors(self.step.gemm)
+            descriptors = DescriptorSet(self.step.gemm)
         descriptors.set_rows(self.api, rows)
         return descriptors
 
@@ -242,7 +242,7 @@ cdef class MatmulLaunch(LibraryLaunch):
         step = self.step
         if self.depth_varies and striking(self.device.target, step.gemm.at(rows), step.algorithm):
             return False
-        cdef Descriptors held = self.take(rows)
+        cdef DescriptorSet held = self.take(rows)
         with nogil:
             status = self.api.cublasLtMatmulAlgoCheck(
                 self.handle, held.operation, held.layouts[0], held.layouts[1], held.layouts[2],
@@ -258,7 +258,7 @@ cdef class MatmulLaunch(LibraryLaunch):
         cdef int status
         pack_scalar(&alpha, self.scale_type, call.alpha_real, call.alpha_imag)
         pack_scalar(&beta, self.scale_type, call.beta_real, call.beta_imag)
-        cdef Descriptors held = self.take(frame.rows)
+        cdef DescriptorSet held = self.take(frame.rows)
         if call.bias != held.bias:
             held.set_pointer(self.api, abi.CUBLASLT_MATMUL_DESC_BIAS_POINTER, call.bias)
             held.bias = call.bias

@@ -79,8 +79,8 @@ cdef class Program:
             raise LaunchError(error, index) from None
         return 0
 
-    def run_on(self, addresses, size_t stream):
-        """Run a plan of fixed sizes on the operands at `addresses`, with every scalar 1."""
+    def run_on(self, addresses, size_t memory, size_t stream):
+        """Run a plan of fixed sizes, with every scalar 1 and `memory` for scratch and workspace."""
         cdef Frame frame
         cdef Scalars ones = Scalars(1, 0, 1, 0, 1)
         cdef int slot
@@ -89,4 +89,4 @@ cdef class Program:
         for slot, address in enumerate(addresses):
             frame.slots[slot] = address
         frame.stream = stream
-        self.run(&frame)
+        self.run_in(&frame, memory)

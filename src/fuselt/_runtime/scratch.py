@@ -9,6 +9,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 from fuselt._runtime.driver import RelaxedCapture, is_capturing
@@ -28,6 +29,7 @@ residents: set[int] = {0, 1}
 class _Lane(NamedTuple):
     name: Any  # a stream
     released: Any  # an event after the last work that used its blocks
+    borrower: tuple[int, int]  # the stream and thread of that work
 
 
 _calls: Counter[int] = Counter()
@@ -48,17 +50,19 @@ def _settles(stream: int) -> bool:
     return stream in residents
 
 
-def _take_lane(lanes: list[_Lane]) -> _Lane:
-    """Prefer a lane whose work is over, since the borrower must wait for that work."""
+def _take_lane(lanes: list[_Lane], borrower: tuple[int, int]) -> _Lane:
+    """Prefer the borrower's last lane or one whose work is over: it must wait for that work."""
     import cupy
 
     with _lock:
-        for index, lane in enumerate(lanes):
-            if lane.released.done:
-                return lanes.pop(index)
-        if len(lanes) >= _MOST_LANES:
-            return lanes.pop(0)
-    return _Lane(cupy.cuda.Stream(non_blocking=True), cupy.cuda.Event(disable_timing=True))
+        ready = (i for i, lane in enumerate(lanes) if lane.released.done)
+        own = (i for i, lane in enumerate(lanes) if lane.borrower == borrower)
+        index = next(chain(own, ready), 0 if len(lanes) >= _MOST_LANES else None)
+        if index is not None:
+            return lanes.pop(index)._replace(borrower=borrower)
+    return _Lane(
+        cupy.cuda.Stream(non_blocking=True), cupy.cuda.Event(disable_timing=True), borrower
+    )
 
 
 @contextmanager
@@ -77,7 +81,7 @@ def scratch_for(size: int, stream: int) -> Iterator[int]:
         return
     lanes = _idle_lanes[cupy.cuda.runtime.getDevice()]
     with RelaxedCapture():
-        lane = _take_lane(lanes)
+        lane = _take_lane(lanes, (stream, threading.get_ident()))
     cupy.cuda.runtime.streamWaitEvent(stream, lane.released.ptr)
     try:
         with made_current(lane.name):

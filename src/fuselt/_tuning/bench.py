@@ -47,11 +47,12 @@ def _filled(size: int, values: Array) -> Any:
 class Bench:
     """Lives on the current stream, which must be the tuner's own."""
 
-    def __init__(self, device: Device, problem: Problem) -> None:
+    def __init__(self, device: Device, problem: Problem, scratch_bytes: int) -> None:
         import cupy
 
         self._stream = cupy.cuda.get_current_stream()
         self._problem = problem
+        self._scratch = cupy.cuda.alloc(scratch_bytes)
         self._views = dict(problem.views())
         self._memory: list[Any] = []
         self._fill(is_exact=False)
@@ -81,7 +82,7 @@ class Bench:
         addresses = [memory.ptr for memory in self._memory]
         if turn:
             addresses[self._problem.b.slot] = self._weights[turn % len(self._weights)].ptr
-        program.run_on(addresses, self._stream.ptr)
+        program.run_on(addresses, self._scratch.ptr, self._stream.ptr)
 
     def _graph(self, program: Program, calls: int) -> Any:
         self._stream.begin_capture()

@@ -3,11 +3,13 @@
 import logging
 import threading
 
+from fuselt._errors import FuseltError
 from fuselt._options import Options
 from fuselt._planning.builder import Choice
 from fuselt._planning.plan import Target
 from fuselt._planning.problem import Problem
 from fuselt._runtime.device import Device
+from fuselt._runtime.program import LaunchError
 from fuselt._tuning.profile import options_key, profile_of
 from fuselt._tuning.store import store_for
 from fuselt._tuning.tuner import tune
@@ -21,6 +23,13 @@ def section_of(target: Target, options: Options) -> str:
     gpu = "{} sm_{}{}".format(target.name, *target.capability)
     version = ".".join(map(str, target.cublas_version))
     return f"{gpu} x{target.multiprocessors} | cuBLAS {version} | {options_key(options)}"
+
+
+def _interruptions() -> tuple[type[Exception], ...]:
+    """Return what a lack of memory raises, or a capture that another thread has spoilt."""
+    import cupy
+
+    return MemoryError, LaunchError, FuseltError, cupy.cuda.runtime.CUDARuntimeError
 
 
 class Chooser:
@@ -49,8 +58,8 @@ class Chooser:
             if choice is None:
                 try:
                     choice = tune(self._device, options, profile.problem)
-                except MemoryError:
-                    _log.info("no memory to tune %s", profile.key)
+                except _interruptions() as error:
+                    _log.info("could not tune %s: %r", profile.key, error)
                     return Choice()
                 _log.info("tuned %s: %s", profile.key, choice)
                 store.put(section, profile.key, choice)

@@ -8,13 +8,12 @@ import numpy as np
 
 from fuselt._dtypes import Array, DType, is_integral
 from fuselt._options import Options
-from fuselt._planning.algorithms import representative, unsplit
+from fuselt._planning.algorithms import representative, rival_queries
 from fuselt._planning.builder import Builder, Choice, NoAlgorithmError
 from fuselt._planning.plan import Plan
 from fuselt._planning.problem import Problem
 from fuselt._planning.product import plan_product
 from fuselt._runtime.device import Device
-from fuselt._runtime.graphs import release_ended
 from fuselt._runtime.program import LaunchError, Program
 from fuselt._runtime.streams import made_current
 from fuselt._tuning.bench import Bench
@@ -55,12 +54,11 @@ def _candidates(
         yield choice, plan
         if not plan.library_steps:
             continue
-        gemm = representative(plan.library_steps[0].gemm, "k" if problem.depth_varies else "n")
+        step = plan.library_steps[0]
+        queries = rival_queries(representative(step.gemm, step.varying))
         count = _ALGORITHMS if choice == Choice() else _ALGORITHMS // 4
-        for algorithm in (
-            *device.candidates(gemm, count),
-            *device.candidates(unsplit(gemm), count // 4),
-        ):
+        usual, unsplit = (device.candidates(*query) for query in queries)
+        for algorithm in (*usual[:count], *unsplit[: count // 4]):
             variant = choice._replace(algorithm=algorithm.to_bytes())
             other = _plan(device, options, problem, variant)
             if other is not None and is_new(other):
@@ -93,10 +91,10 @@ def tune(device: Device, options: Options, problem: Problem) -> Choice:
     stream = cupy.cuda.Stream(non_blocking=True)
     try:
         with made_current(stream):
-            return _fastest(Bench(device, problem), device, candidates, problem.out.dtype)
+            scratch = max(plan.scratch_bytes + plan.workspace_bytes for _, plan in candidates)
+            return _fastest(Bench(device, problem, scratch), device, candidates, problem.out.dtype)
     finally:
         stream.synchronize()
-        release_ended()
         cupy.get_default_memory_pool().free_all_blocks(stream)
 
 
