@@ -8,7 +8,7 @@ import re
 import fuselt
 from support import run_python
 
-PACKAGE = pathlib.Path(fuselt.__file__).parent
+PACKAGE = pathlib.Path(__file__).parents[1] / "src" / "fuselt"  # a wheel has no Cython sources
 SOURCES = sorted(path for kind in ("py", "pyx", "pxd") for path in PACKAGE.rglob(f"*.{kind}"))
 
 # From the bottom up. A part may import itself and those on earlier lines.

@@ -155,3 +155,16 @@ def test_one_scale_for_all_rows_is_refused(backend):
     weight = fuselt.quantize(weight, INT8, per="tensor")
     with pytest.raises((ValueError, fuselt.UnsupportedError), match="batch_invariant"):
         fuselt.linear(x, weight)
+
+
+@each("dtype", [float16, float32])
+@on("auto")
+def test_a_term_that_is_broadcast_is_added_in_the_same_way_to_one_row(backend, dtype):
+    """One row of it is a matrix as it stands, and more rows of it must be written out."""
+    block, weight, bias = layer(PERIOD, 256, 128, dtype, exact=False)
+    weight, bias, term = backend.put_all(weight, bias, block[0, :128].copy())
+    for call in (
+        lambda x: fuselt.linear(x, weight, bias, residual=term),
+        lambda x: fuselt.matmul(x, weight.T, bias=bias, c=term),
+    ):
+        assert_invariant(backend, call, block, [1, 2, 64, 513])

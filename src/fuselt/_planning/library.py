@@ -100,7 +100,7 @@ def _takes_rest(builder: Builder, problem: Problem, backend: str, shape: Arrange
     """Say whether the library can do what follows the sum, and that saves a pass."""
     if problem.activation is IDENTITY:  # the residual would be its C
         has_c = problem.c is not None or (problem.bias is not None and shape.out_by_columns)
-        return problem.residual is not None and not has_c
+        return problem.residual is not None and not (has_c or builder.options.batch_invariant)
     extents, by_columns = (shape.rows, shape.columns), shape.out_by_columns
     direct = in_place(problem.out, problem.out.dtype, extents, by_columns, aligned=shape.padded)
     # In a pass that is needed anyway the activation is free; but its bits differ.
@@ -150,7 +150,8 @@ class _Call:
         self.rest = problem.after_sum() if level >= Fused.SUM else problem
         self.result_type = problem.out.dtype if level >= Fused.SUM else self.sum_type
         self.epilogue = 0
-        self.c_may_be_d = self.result_type == self.sum_type
+        # The order of the additions changes when C is D, which a layout must not decide.
+        self.c_may_be_d = self.result_type == self.sum_type and not builder.options.batch_invariant
         if level == Fused.EPILOGUE:
             self.rest = problem.bare(problem.out)
             if problem.residual is None:
@@ -223,7 +224,8 @@ class _Call:
         if c.size > c.without_repeats().size and BROADCAST_C.affects(builder.target):
             builder.note(str(BROADCAST_C))
         if not self.c_may_be_d:
-            builder.note(str(ROUNDS_BEFORE_ADDING))
+            if self.result_type != self.sum_type:
+                builder.note(str(ROUNDS_BEFORE_ADDING))
             d = builder.scratch(d.shape, d.dtype, column_major=shape.out_by_columns)
         copy(builder, c, d, "the term that the product is added to")
         return d
