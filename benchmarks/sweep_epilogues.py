@@ -129,7 +129,7 @@ def sweep(mode: str, seconds: float) -> None:
             fault = question.fault
             for algorithm, values in case.corners(handle, question, workspace):
                 right = np.isnan(values) if fault == "NaN lost" else values == case.expected
-                kind = (algorithm.id, algorithm.split_k > 1, fault)
+                kind = (algorithm.id, algorithm.split_k not in (0, 1), fault)
                 runs[kind] += 1
                 faults[kind] += not right.all()
     print(f"{mode} on {device.card()}, cuBLASLt {lt.version()}, {problems} draws: faults/runs")

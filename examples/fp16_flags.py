@@ -31,7 +31,9 @@ def compare(m: int, k: int, n: int) -> None:
             time = microseconds(layer, repeats=100)
             plan = fuselt.explain(fuselt.linear, *operands)
         splits = plan.algorithm.split_k if plan.algorithm else "-"
-        print(f"{name:40} {error:8.1e} {time:7.1f}  {splits:>6}  {plan.compute_type!s}")
+        print(
+            f"{name:40} {error:8.1e} {time:7.1f}  {splits:>6}  {getattr(plan.compute_type, 'name', '-')}"
+        )
         assert error < limit
 
 

@@ -49,7 +49,10 @@ def main() -> None:
         assert np.abs(to_host(plain(*inputs))[mask] - expected).max() < 1e-3
         for copies in (1, 32):
             batch = minilm.look_up(model, np.tile(ids, (copies, 1)), np.tile(mask, (copies, 1)))
-            ours, theirs = (microseconds(partial(e, *batch), 3) / 1e3 for e in (encoder, plain))
+            turns = [
+                [microseconds(partial(e, *batch), 3) for e in (encoder, plain)] for _ in range(3)
+            ]
+            ours, theirs = np.median(turns, axis=0) / 1e3
             print(f"{len(ids) * copies:4} texts: {ours:.2f} ms, and {theirs:.2f} ms in plain CuPy")
 
 

@@ -84,6 +84,12 @@ def test_forbidding_split_k_outranks_every_permission_and_binds_gemm(option, dty
         plan_linear(*SIZE, dtype, backend="gemm", **option)
 
 
+def test_a_negative_count_of_splits_is_a_split_too():
+    script = Script([Algorithm()._replace(split_k=-1), Algorithm()])
+    step = only_call(plan_linear(*SIZE, script=script, allow_split_k=False))
+    assert step.algorithm == Algorithm()
+
+
 @pytest.mark.parametrize(("target", "mebibytes"), [(AMPERE, 4), (HOPPER, 32), (BLACKWELL, 32)])
 def test_the_default_workspace(target, mebibytes):
     assert gemm_of(script=Script(target=target)).workspace_limit == mebibytes << 20

@@ -7,13 +7,14 @@ from fuselt import lt
 from fuselt._dtypes import HALVES
 from fuselt._planning.builder import Builder, NoAlgorithmError
 from fuselt._planning.defects import striking
-from fuselt._planning.plan import Gemm, Layout
+from fuselt._planning.plan import Gemm, Layout, splits_sum
 from fuselt._planning.sizes import bucket_top, round_up
 from fuselt._planning.views import VECTOR_BYTES, alignment_of
 
 CANDIDATES = 8
 INVARIANT_ROWS = 512  # under batch_invariant, every row count runs the choice for this one
 _MANY_CANDIDATES = 32
+_ROUND_ROWS = 256
 _TOO_LITTLE_TO_SPLIT = 4096  # bytes of workspace
 _UNSPLIT_ROWS, _UNSPLIT_COLUMNS = 128, 24  # the columns are per multiprocessor
 _BUSY_WAVES = 0.6
@@ -51,7 +52,10 @@ def _resized(gemm: Gemm, axis: str, size: int) -> Gemm:
 def representative(gemm: Gemm, varying: str) -> Gemm:
     """Return the problem that the heuristic is asked about for the whole bucket of `gemm`."""
     size = {"m": gemm.d.rows, "n": gemm.d.columns, "k": gemm.depth}[varying]
-    return _resized(gemm, varying, bucket_top(size))
+    top = bucket_top(size)
+    # At a round size the heuristic offers fewer tile shapes, and none that is faster.
+    is_round = varying == "n" and not gemm.transb and gemm.a.dtype in HALVES and top >= _ROUND_ROWS
+    return _resized(gemm, varying, top - is_round)
 
 
 def _vetted(builder: Builder, gemm: Gemm, candidate: lt.Algorithm) -> lt.Algorithm | None:
@@ -98,7 +102,7 @@ def _favourites(builder: Builder, gemm: Gemm, first: lt.Algorithm) -> Iterator[l
     """Yield what beats the heuristic's first choice on Hopper, in two cases that it misjudges."""
     if builder.target.capability != (9, 0) or gemm.d.dtype not in HALVES:
         return
-    if first.split_k > 1:
+    if splits_sum(first):
         # With few rows, narrow tiles stream the weight as fast, and save the reduction's launch.
         is_wide = gemm.d.rows * gemm.batches >= _UNSPLIT_COLUMNS * builder.target.multiprocessors
         if is_wide and gemm.d.columns <= _UNSPLIT_ROWS:

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from fuselt import lt
 from fuselt._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from fuselt._planning.plan import Gemm, Target
+from fuselt._planning.plan import Gemm, Target, splits_sum
 
 Version: TypeAlias = tuple[int, ...]
 Span: TypeAlias = tuple[Version, Version]  # from the first, up to but not including the second
@@ -60,7 +60,7 @@ def split_drops_tail(depth: int, itemsize: int, splits: int) -> bool:
 
 def _drops_tail(_: Target, gemm: Gemm, algorithm: lt.Algorithm) -> bool:
     return algorithm.id == _HOPPER_ALGORITHM and split_drops_tail(
-        gemm.depth, gemm.a.dtype.itemsize, max(1, algorithm.split_k)
+        gemm.depth, gemm.a.dtype.itemsize, max(1, abs(algorithm.split_k))
     )
 
 
@@ -80,16 +80,16 @@ def _may_lose_nan(target: Target, gemm: Gemm, algorithm: lt.Algorithm) -> bool:
 def _adds_bias_late(target: Target, gemm: Gemm, algorithm: lt.Algorithm) -> bool:
     if not (gemm.epilogue & lt.Epilogue.BIAS and gemm.d.dtype != gemm.scale_type):
         return False
-    if algorithm.split_k > 1 and algorithm.reduction_scheme != lt.ReductionScheme.COMPUTE_TYPE:
+    if algorithm.reduction_scheme in (lt.ReductionScheme.INPLACE, lt.ReductionScheme.OUTPUT_TYPE):
         return False  # the options have allowed narrow partial sums
-    if algorithm.split_k > 1 and algorithm.id not in _SPLIT_ADDS_BIAS_FIRST:
+    if splits_sum(algorithm) and algorithm.id not in _SPLIT_ADDS_BIAS_FIRST:
         return True
     return gemm.adds_c and not _is_faithful(target, gemm, algorithm)
 
 
 def _sums_in_output_type(_: Target, gemm: Gemm, algorithm: lt.Algorithm) -> bool:
     if not gemm.reduction_mask:
-        return algorithm.split_k > 1
+        return splits_sum(algorithm)
     return bool(int(algorithm.reduction_scheme) & ~int(gemm.reduction_mask))
 
 

@@ -85,6 +85,11 @@ class Addresses(NamedTuple):
     b_scale: Word = NULL
 
 
+def splits_sum(algorithm: lt.Algorithm) -> bool:
+    """Say whether blocks share sums. Some algorithms that do give a negative count."""
+    return algorithm.split_k not in (0, 1)
+
+
 @dataclass(frozen=True)
 class LibraryStep:
     """One call of `cublasLtMatmul` or, with no algorithm, of plain gemm."""
@@ -111,7 +116,7 @@ class LibraryStep:
     def __str__(self) -> str:
         if self.algorithm is None:
             return f"cuBLAS gemm: {self.gemm}"
-        split = f", split {self.algorithm.split_k} ways" if self.algorithm.split_k > 1 else ""
+        split = f", split-K {self.algorithm.split_k}" if splits_sum(self.algorithm) else ""
         return f"cublasLtMatmul: {self.gemm}, algorithm {self.algorithm.id}{split}"
 
 

@@ -19,8 +19,8 @@ from fuselt._runtime.streams import made_current
 from fuselt._tuning.bench import Bench
 
 _ALGORITHMS = 16  # for the default plan; the other plans get a quarter as many
-_FINALISTS = 4
-_CLEAR_WIN = 0.985  # of the default's time
+_FINALISTS = 5
+_CLEAR_WIN = 0.98  # of the default's time
 _ACTIVATION_ERROR = 1e-4  # between the library's GELU and ours, besides rounding
 
 _log = logging.getLogger("fuselt.tuning")
@@ -116,7 +116,7 @@ def _fastest(
     rough = bench.times(programs, rounds=2)
     finalists = [0, *sorted(range(1, len(programs)), key=rough.__getitem__)[:_FINALISTS]]
     times = dict(
-        zip(finalists, bench.times([programs[i] for i in finalists], rounds=7), strict=True)
+        zip(finalists, bench.times([programs[i] for i in finalists], rounds=15), strict=True)
     )
     winners = sorted((i for i in times if times[i] < _CLEAR_WIN * times[0]), key=times.__getitem__)
     if winners:
