@@ -31,9 +31,8 @@ def compare(m: int, k: int, n: int) -> None:
             time = microseconds(layer, repeats=100)
             plan = fuselt.explain(fuselt.linear, *operands)
         splits = plan.algorithm.split_k if plan.algorithm else "-"
-        print(
-            f"{name:40} {error:8.1e} {time:7.1f}  {splits:>6}  {getattr(plan.compute_type, 'name', '-')}"
-        )
+        compute = plan.compute_type.name if plan.compute_type else "-"
+        print(f"{name:40} {error:8.1e} {time:7.1f}  {splits:>6}  {compute}")
         assert error < limit
 
 

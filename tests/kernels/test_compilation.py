@@ -102,7 +102,7 @@ OTHER_VARIANTS = {
     **{f"odd thin {t}": call(plan_linear, 4096, 511, 5, t, **SKINNY) for t in REAL},
     **{f"sixteen rows {t}": call(plan_linear, 16, 512, 4096, t, **SKINNY) for t in HALF},
     **{f"odd shallow {t}": call(plan_linear, 4096, 2, 61, t, **SKINNY) for t in (float16, float64)},
-    "odd shallow tiles": call(plan_linear, 4096, 127, 61, float16, **SKINNY),
+    "odd shallow tiles": call(plan_linear, 4096, 63, 61, float16, **SKINNY),
 }
 
 

@@ -85,7 +85,7 @@ def test_forbidding_split_k_outranks_every_permission_and_binds_gemm(option, dty
 
 
 def test_a_negative_count_of_splits_is_a_split_too():
-    script = Script([Algorithm()._replace(split_k=-1), Algorithm()])
+    script = Script([Algorithm()._replace(split_k=-1, workspace_bytes=1 << 20), Algorithm()])
     step = only_call(plan_linear(*SIZE, script=script, allow_split_k=False))
     assert step.algorithm == Algorithm()
 

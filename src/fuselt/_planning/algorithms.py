@@ -7,7 +7,7 @@ from fuselt import lt
 from fuselt._dtypes import HALVES
 from fuselt._planning.builder import Builder, NoAlgorithmError
 from fuselt._planning.defects import striking
-from fuselt._planning.plan import Gemm, Layout, splits_sum
+from fuselt._planning.plan import TOO_LITTLE_TO_SPLIT, Gemm, Layout, splits_sum
 from fuselt._planning.sizes import bucket_top, round_up
 from fuselt._planning.views import VECTOR_BYTES, alignment_of
 
@@ -15,7 +15,6 @@ CANDIDATES = 8
 INVARIANT_ROWS = 512  # under batch_invariant, every row count runs the choice for this one
 _MANY_CANDIDATES = 32
 _ROUND_ROWS = 256
-_TOO_LITTLE_TO_SPLIT = 4096  # bytes of workspace
 _UNSPLIT_ROWS, _UNSPLIT_COLUMNS = 128, 24  # the columns are per multiprocessor
 _BUSY_WAVES = 0.6
 _SHORT_DEPTH = 1024
@@ -52,10 +51,18 @@ def _resized(gemm: Gemm, axis: str, size: int) -> Gemm:
 def representative(gemm: Gemm, varying: str) -> Gemm:
     """Return the problem that the heuristic is asked about for the whole bucket of `gemm`."""
     size = {"m": gemm.d.rows, "n": gemm.d.columns, "k": gemm.depth}[varying]
-    top = bucket_top(size)
-    # At a round size the heuristic offers fewer tile shapes, and none that is faster.
-    is_round = varying == "n" and not gemm.transb and gemm.a.dtype in HALVES and top >= _ROUND_ROWS
-    return _resized(gemm, varying, top - is_round)
+    return _resized(gemm, varying, bucket_top(size))
+
+
+def _ragged(bucket: Gemm, varying: str) -> Gemm:
+    """Return the query whose first answer suits the bucket best.
+
+    At a round row count the heuristic leaves out the tile shapes that fit the counts below it.
+    """
+    rows = bucket.d.columns
+    if varying != "n" or bucket.transb or bucket.a.dtype not in HALVES or rows < _ROUND_ROWS:
+        return bucket
+    return _resized(bucket, "n", rows - 1)
 
 
 def _vetted(builder: Builder, gemm: Gemm, candidate: lt.Algorithm) -> lt.Algorithm | None:
@@ -78,7 +85,7 @@ def unsplit(gemm: Gemm) -> Gemm:
 
     Given only a mask of 0, the heuristic often answers with a kernel several times slower.
     """
-    limit = min(gemm.workspace_limit, _TOO_LITTLE_TO_SPLIT)
+    limit = min(gemm.workspace_limit, TOO_LITTLE_TO_SPLIT)
     return gemm._replace(reduction_mask=lt.ReductionScheme.NONE, workspace_limit=limit)
 
 
@@ -87,9 +94,14 @@ def _occupancy(algorithm: lt.Algorithm) -> float:
     return algorithm.waves / max(1, math.ceil(algorithm.waves))
 
 
-def rival_queries(bucket: Gemm) -> list[tuple[Gemm, int]]:
+def rival_queries(gemm: Gemm, varying: str) -> list[tuple[Gemm, int]]:
     """Return the queries, with their counts, from whose answers tuning may choose."""
-    return [(bucket, _MANY_CANDIDATES), (unsplit(bucket), CANDIDATES)]
+    bucket = representative(gemm, varying)
+    return [
+        (bucket, _MANY_CANDIDATES),
+        (_ragged(bucket, varying), CANDIDATES),
+        (unsplit(bucket), CANDIDATES),
+    ]
 
 
 def _has_short_sums(gemm: Gemm) -> bool:
@@ -112,7 +124,7 @@ def _favourites(builder: Builder, gemm: Gemm, first: lt.Algorithm) -> Iterator[l
         # This tile's kernel finishes one tile while it multiplies the next.
         rivals = builder.heuristics.candidates(gemm, _MANY_CANDIDATES)
         for rival in rivals:
-            is_as_busy = _occupancy(rival) >= _occupancy(first) - _OCCUPANCY_GIVEN_UP
+            is_as_busy = _occupancy(rival) >= _occupancy(rivals[0]) - _OCCUPANCY_GIVEN_UP
             if (rival.id, rival.tile_id) == (first.id, _TILE_128X128) and is_as_busy:
                 yield rival
 
@@ -121,12 +133,11 @@ def _candidates(builder: Builder, gemm: Gemm, varying: str) -> Iterator[lt.Algor
     bucket = representative(gemm, varying)
     if stored := builder.choice.algorithm:
         # Only the heuristic knows what suits an alignment, so a stored one must be on its lists.
-        offered = (
-            a for query in rival_queries(bucket) for a in builder.heuristics.candidates(*query)
-        )
+        queries = rival_queries(gemm, varying)
+        offered = (each for query in queries for each in builder.heuristics.candidates(*query))
         yield from (algorithm for algorithm in offered if algorithm.to_bytes() == stored)
     if gemm.reduction_mask:
-        likeliest = builder.heuristics.candidates(bucket, CANDIDATES)
+        likeliest = builder.heuristics.candidates(_ragged(bucket, varying), CANDIDATES)
         if likeliest:
             yield from _favourites(builder, bucket, likeliest[0])
         yield from likeliest

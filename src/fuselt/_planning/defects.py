@@ -22,7 +22,7 @@ _FAITHFUL_EPILOGUES = {
     ((9, 0), (13, 1)): frozenset({11, 12, 13, 14, 16, 41, 42, 43, 55, 56, 63, 66}),
 }
 _SWEPT_TYPES = (FLOAT16, BFLOAT16, FLOAT32)
-_SPLIT_ADDS_BIAS_FIRST = frozenset({14, _HOPPER_ALGORITHM})
+_SPLIT_ADDS_BIAS_FIRST = frozenset({11, 12, 14, 41, 42, _HOPPER_ALGORITHM})
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from fuselt._dtypes import DType
 from fuselt._kernels.source import Kernel
 from fuselt._planning.sizes import NULL, Rows, Scalar, Word
 
+TOO_LITTLE_TO_SPLIT = 4096  # bytes of workspace
+
 
 class Target(NamedTuple):
     """What planning knows of the GPU and the library."""
@@ -86,8 +88,9 @@ class Addresses(NamedTuple):
 
 
 def splits_sum(algorithm: lt.Algorithm) -> bool:
-    """Say whether blocks share sums. Some algorithms that do give a negative count."""
-    return algorithm.split_k not in (0, 1)
+    """Say whether blocks share sums. With a negative count they do if they have the workspace."""
+    has_partial_sums = algorithm.workspace_bytes > TOO_LITTLE_TO_SPLIT
+    return algorithm.split_k > 1 or (algorithm.split_k < 0 and has_partial_sums)
 
 
 @dataclass(frozen=True)

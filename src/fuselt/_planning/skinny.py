@@ -36,7 +36,7 @@ _THIN_LEAST_TALL = 512  # below this the library's split-K spreads the work bett
 _SHALLOW_TERMS = 8
 _SHALLOW_DEPTH = 4
 _SHALLOW_BLOCKS_PER_SM = 6
-_TILE_TERMS = 128
+_TILE_TERMS = 64  # with more, padding for the library is faster
 _TILE_BLOCKS_PER_SM = 2
 _TILE_WEIGHT_BYTES = 32 << 10
 _LEAST_ROWS = 2048  # for the shallow kernels, whose blocks first load the weights
@@ -172,7 +172,7 @@ def _shallow_tiles(builder: Builder, problem: Problem, insist: bool) -> bool:
     saves_pass = problem.activation not in (IDENTITY, *EPILOGUES) or (
         across == 1 and (spans == 1 or not _suits_library(problem))
     )
-    wins = saves_pass and spans <= 2 and aligned and problem.rows >= _LEAST_ROWS
+    wins = saves_pass and aligned and problem.rows >= _LEAST_ROWS
     if not (wins or insist) or not problem.a.has_contiguous_rows:
         return False
 

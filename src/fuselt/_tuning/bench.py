@@ -16,7 +16,7 @@ from fuselt._runtime.program import Program
 _PERIOD = 65521  # values repeat after this many; a prime, so that rows differ
 _COLD_ROWS = 128  # up to here the weights are the traffic, and a model finds them out of cache
 _MOST_COPIES = 64
-_SAMPLE_MS = 0.7
+_SAMPLE_MS = 0.5
 _MOST_CALLS = 64
 _MOST_COMPARED_BYTES = 16 << 20
 

@@ -2,15 +2,19 @@
 
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain
 
 import ml_dtypes
 import numpy as np
 
 from fuselt._dtypes import Array, DType, is_integral
+from fuselt._kernels.compiler import machine_code
 from fuselt._options import Options
-from fuselt._planning.algorithms import representative, rival_queries
+from fuselt._planning.algorithms import rival_queries
 from fuselt._planning.builder import Builder, Choice, NoAlgorithmError
-from fuselt._planning.plan import Plan
+from fuselt._planning.plan import KernelStep, Plan
 from fuselt._planning.problem import Problem
 from fuselt._planning.product import plan_product
 from fuselt._runtime.device import Device
@@ -18,7 +22,6 @@ from fuselt._runtime.program import LaunchError, Program
 from fuselt._runtime.streams import made_current
 from fuselt._tuning.bench import Bench
 
-_ALGORITHMS = 16  # for the default plan; the other plans get a quarter as many
 _FINALISTS = 5
 _CLEAR_WIN = 0.98  # of the default's time
 _ACTIVATION_ERROR = 1e-4  # between the library's GELU and ours, besides rounding
@@ -55,10 +58,12 @@ def _candidates(
         if not plan.library_steps:
             continue
         step = plan.library_steps[0]
-        queries = rival_queries(representative(step.gemm, step.varying))
-        count = _ALGORITHMS if choice == Choice() else _ALGORITHMS // 4
-        usual, unsplit = (device.candidates(*query) for query in queries)
-        for algorithm in (*usual[:count], *unsplit[: count // 4]):
+        share = 2 if choice == Choice() else 8  # of each answer, most of them for the default
+        answers = (
+            device.candidates(query, count)[: count // share]
+            for query, count in rival_queries(step.gemm, step.varying)
+        )
+        for algorithm in chain.from_iterable(answers):
             variant = choice._replace(algorithm=algorithm.to_bytes())
             other = _plan(device, options, problem, variant)
             if other is not None and is_new(other):
@@ -80,6 +85,13 @@ def agree(expected: Array, actual: Array, dtype: DType) -> bool:
     return bool(np.allclose(first, second, rtol=tolerance, atol=_ACTIVATION_ERROR))
 
 
+def _compile_together(device: Device, plans: Iterator[Plan]) -> None:
+    """Fill the disk cache on several cores: one by one, compiling would be most of the time."""
+    kernels = {step.kernel for plan in plans for step in plan.steps if isinstance(step, KernelStep)}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(machine_code, capability=device.target.capability), kernels))
+
+
 def tune(device: Device, options: Options, problem: Problem) -> Choice:
     """Return the fastest choice that gives the default's result, if it is clearly faster."""
     import cupy
@@ -87,6 +99,7 @@ def tune(device: Device, options: Options, problem: Problem) -> Choice:
     candidates = list(_candidates(device, options, problem))
     if len(candidates) < 2 or candidates[0][0] != Choice():
         return Choice()
+    _compile_together(device, (plan for _, plan in candidates))
     cupy.cuda.get_current_stream().synchronize()  # the caller's work would spoil the timings
     stream = cupy.cuda.Stream(non_blocking=True)
     try:
@@ -115,10 +128,14 @@ def _fastest(
 
     rough = bench.times(programs, rounds=2)
     finalists = [0, *sorted(range(1, len(programs)), key=rough.__getitem__)[:_FINALISTS]]
-    times = dict(
-        zip(finalists, bench.times([programs[i] for i in finalists], rounds=15), strict=True)
-    )
-    winners = sorted((i for i in times if times[i] < _CLEAR_WIN * times[0]), key=times.__getitem__)
+    times = dict(zip(finalists, bench.times([programs[i] for i in finalists], 7), strict=True))
+    leaders = sorted((i for i in times if times[i] < _CLEAR_WIN * times[0]), key=times.__getitem__)
+    # The best of many may just have been lucky, so it must win again in a race of two.
+    winners = []
+    for index in leaders[:2]:
+        default, leader = bench.times([programs[0], programs[index]], 15)
+        if leader < _CLEAR_WIN * default:
+            winners.append(index)
     if winners:
         bench.make_exact()
         expected = bench.result_of(programs[0])
