@@ -19,6 +19,7 @@ from support import (
     layer,
     on,
     result_shape,
+    run_python,
     run_threads,
 )
 
@@ -120,3 +121,26 @@ def test_threads_share_one_backward(backend):
     for dy, gradients in zip(seeds, run_threads(8, lambda i: backward(on_device[i])), strict=True):
         for name, expected in expect_gradients(*values, dy, activation="relu").items():
             assert_within(getattr(gradients, name), expected, name)
+
+
+@on("auto", "gemm")
+def test_threads_make_the_first_calls_of_a_process_together(backend):
+    code = f"""
+        import cupy
+        import numpy as np
+
+        import fuselt
+        from fuselt import lt
+        from support import run_threads
+
+        made = []
+        for name in ("Handle", "BlasHandle"):
+            kind = getattr(lt, name)
+            setattr(lt, name, lambda kind=kind: made.append(kind) or kind())
+        x = cupy.asarray(np.ones((24, 4096), np.float16))
+        fuselt.set_options(backend={backend.name!r})
+        results = run_threads(16, lambda _: fuselt.linear(x, x, activation="gelu").get())
+        assert all((y == 4096).all() for y in results)
+        assert len(made) == len(set(made)) > 0
+    """
+    run_python(code)

@@ -115,7 +115,7 @@ def watch_gemm(monkeypatch, device, *, failure=None):
                 raise fuselt.CublasError(f"gemm failed with CUBLAS_STATUS_{failure.name}", failure)
             real.gemm(*arguments, **keywords)
 
-    monkeypatch.setattr(device, "blas_handle", Watched())
+    monkeypatch.setattr(device, "_blas_handle", Watched())
     return calls
 
 

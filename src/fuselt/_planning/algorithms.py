@@ -15,6 +15,7 @@ CANDIDATES = 8
 INVARIANT_ROWS = 512  # under batch_invariant, every row count runs the choice for this one
 _MANY_CANDIDATES = 32
 _ROUND_ROWS = 256
+_SMALL_FLOPS = 3e9
 _UNSPLIT_ROWS, _UNSPLIT_COLUMNS = 128, 24  # the columns are per multiprocessor
 _BUSY_WAVES = 0.6
 _SHORT_DEPTH = 1024
@@ -58,9 +59,12 @@ def _ragged(bucket: Gemm, varying: str) -> Gemm:
     """Return the query whose first answer suits the bucket best.
 
     At a round row count the heuristic leaves out the tile shapes that fit the counts below it.
+    They are many, and switching among them costs the host more than a small product gains.
     """
     rows = bucket.d.columns
     if varying != "n" or bucket.transb or bucket.a.dtype not in HALVES or rows < _ROUND_ROWS:
+        return bucket
+    if 2 * rows * bucket.d.rows * bucket.depth < _SMALL_FLOPS:
         return bucket
     return _resized(bucket, "n", rows - 1)
 

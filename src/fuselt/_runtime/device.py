@@ -1,7 +1,8 @@
 """What fuselt keeps for each GPU: its traits, the libraries' handles and the loaded kernels."""
 
+import threading
 from collections.abc import Sequence
-from functools import cache, cached_property, lru_cache
+from functools import lru_cache
 
 from fuselt import lt
 from fuselt._errors import CublasError
@@ -14,6 +15,9 @@ from fuselt._runtime.driver import is_capturing, load_function
 
 _REMEMBERED_QUERIES = 2048
 _EARLY_LAUNCH_DRIVER = 12030  # the first that can capture a launch which starts early
+
+# Threads that start together must not each make a handle, and destroy it while others use theirs.
+_setting_up = threading.RLock()
 
 
 class QueryInCaptureError(Exception):
@@ -36,16 +40,26 @@ class Device:
             capability >= (9, 0) and cupy.cuda.runtime.driverGetVersion() >= _EARLY_LAUNCH_DRIVER
         )
         self.handle = lt.Handle()
-        self.function = cache(self._load)
+        self._blas_handle: lt.BlasHandle | None = None
+        self._functions: dict[Kernel, int] = {}
         self._remembered = lru_cache(_REMEMBERED_QUERIES)(self._query)
 
-    @cached_property
+    @property
     def blas_handle(self) -> lt.BlasHandle:
         """Our own, since CuPy's refuses to work in a capture. Most programs never need it."""
-        return lt.BlasHandle()
+        with _setting_up:
+            if self._blas_handle is None:
+                self._blas_handle = lt.BlasHandle()
+            return self._blas_handle
 
-    def _load(self, kernel: Kernel) -> int:
-        return load_function(machine_code(kernel, self.target.capability), kernel.symbol)
+    def function(self, kernel: Kernel) -> int:
+        """Return the address of a kernel, compiling and loading it at first use."""
+        if kernel not in self._functions:
+            with _setting_up:
+                if kernel not in self._functions:
+                    code = machine_code(kernel, self.target.capability)
+                    self._functions[kernel] = load_function(code, kernel.symbol)
+        return self._functions[kernel]
 
     def candidates(self, gemm: Gemm, count: int) -> Sequence[lt.Algorithm]:
         """Return the heuristic's answer, asking only once."""
@@ -72,7 +86,13 @@ class Device:
             return None
 
 
-@cache
+_devices: dict[int, Device] = {}
+
+
 def device(ordinal: int) -> Device:
     """Return the record of a GPU, which must be the current one."""
-    return Device(ordinal)
+    if ordinal not in _devices:
+        with _setting_up:
+            if ordinal not in _devices:
+                _devices[ordinal] = Device(ordinal)
+    return _devices[ordinal]
