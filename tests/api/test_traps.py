@@ -261,3 +261,13 @@ def test_more_than_65535_batches(backend):
 def test_each_of_many_batches_gets_its_own_product(backend, dtype, batches):
     a, b = integers((*batches, 2, 3), dtype, 1), integers((batches[-1], 3, 2), dtype, 2)
     check_matmul(backend, a, b, bias=integers((2,), dtype, 3), activation="relu")
+
+
+@each("size", [(2, 23, 128), (74, 80, 73), (8280, 30, 1), (40, 64, 48), (24, 8200, 24)])
+@each("dtype", HALF)
+def test_the_bias_is_added_before_rounding_under_gelu(backend, dtype, size):
+    m, k, n = size
+    weight = np.zeros((n, k), dtype)
+    weight[:, 0], weight[:, -1] = 4096, 9  # gelu_tanh(9) is 9
+    operands = backend.put_all(np.ones((m, k), dtype), weight, np.full(n, -4096, dtype))
+    assert_equal(fuselt.linear(*operands, activation="gelu_tanh"), 9)

@@ -84,6 +84,8 @@ def _adds_bias_late(target: Target, gemm: Gemm, algorithm: lt.Algorithm) -> bool
         return False  # the options have allowed narrow partial sums
     if splits_sum(algorithm) and algorithm.id not in _SPLIT_ADDS_BIAS_FIRST:
         return True
+    if gemm.epilogue & lt.Epilogue.GELU and algorithm.id != _HOPPER_ALGORITHM:
+        return True
     return gemm.adds_c and not _is_faithful(target, gemm, algorithm)
 
 
@@ -165,7 +167,7 @@ DEFECTS = (
     ),
     Defect(
         "late-bias",
-        "with split-K or with C, many algorithms round the sum before they add the bias",
+        "with split-K, C or GELU, many algorithms round the sum before they add the bias",
         _MEASURED,
         strikes=_adds_bias_late,
         escape="a smaller epilogue",
