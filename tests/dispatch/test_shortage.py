@@ -16,10 +16,16 @@ class HandleAskedForError(Exception):
 
 
 @pytest.mark.parametrize(
-    ("free_after_release", "expected"),
-    [(30 << 20, cupy.cuda.memory.OutOfMemoryError), (100 << 20, HandleAskedForError)],
+    ("version", "free_after_release", "expected"),
+    [
+        ((12, 9, 3), 30 << 20, cupy.cuda.memory.OutOfMemoryError),
+        ((12, 9, 3), 100 << 20, HandleAskedForError),
+        ((13, 1, 0), 30 << 20, HandleAskedForError),
+    ],
 )
-def test_a_handle_is_asked_for_only_when_it_fits(monkeypatch, free_after_release, expected):
+def test_cublas_12_is_asked_for_a_handle_only_when_it_fits(
+    monkeypatch, version, free_after_release, expected
+):
     pool = mock.Mock(**{"total_bytes.return_value": 0})
 
     def memory_info():
@@ -30,4 +36,4 @@ def test_a_handle_is_asked_for_only_when_it_fits(monkeypatch, free_after_release
     monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", memory_info)
     monkeypatch.setattr(lt, "Handle", mock.Mock(side_effect=HandleAskedForError))
     with pytest.raises(expected):
-        Library(HOPPER)
+        Library(HOPPER._replace(cublas_version=version))

@@ -14,8 +14,8 @@ from fuselt._problem.epilogue import Epilogue, evaluate, role_of
 from fuselt._problem.views import View
 
 
-def _preamble(activation: Activation, work_type: DType, result: DType) -> list[str]:
-    constants = (("Work", work_type), ("Result", result), ("BRANCHES", activation.branches))
+def _preamble(activation: Activation, work: DType, result: DType) -> list[str]:
+    constants = (("Work", work), ("Result", result), ("BRANCHES", activation.branches))
     return [*declarations(constants), '#include "math.cuh"']
 
 

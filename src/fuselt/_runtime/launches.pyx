@@ -72,7 +72,7 @@ cdef class Launch:
 cdef class MapEncoder:
     """Encodes one tensor map for each launch, unless its address and sizes are the last one's."""
 
-    cdef ArgumentWords words  # of the address, then the sizes from the contiguous axis outwards
+    cdef ArgumentWords unbound  # of the address, then the sizes from the contiguous axis outwards
     cdef int rank, itemsize, swizzle_bytes
     cdef uint64_t strides[MAX_MAP_RANK]
     cdef uint32_t box[MAX_MAP_RANK]
@@ -83,7 +83,7 @@ cdef class MapEncoder:
         cdef int axis
         self.rank = len(tensor_map.shape)
         assert self.rank <= MAX_MAP_RANK
-        self.words = ArgumentWords((tensor_map.address, *reversed(tensor_map.shape)), slots)
+        self.unbound = ArgumentWords((tensor_map.address, *reversed(tensor_map.shape)), slots)
         self.itemsize, self.swizzle_bytes = tensor_map.dtype.itemsize, tensor_map.swizzle_bytes
         for axis, stride in enumerate(reversed(tensor_map.strides)):
             self.strides[axis] = stride
@@ -93,7 +93,7 @@ cdef class MapEncoder:
     cdef int encode(self, const Frame* frame, int64_t* destination) except -1:
         cdef int64_t bound[1 + MAX_MAP_RANK]
         cdef size_t size = (1 + self.rank) * sizeof(int64_t)
-        self.words.fill(frame, bound)
+        self.unbound.fill(frame, bound)
         if memcmp(bound, self.latest, size) == 0:
             memcpy(destination, self.encoded, sizeof(self.encoded))
             return 0
@@ -111,7 +111,7 @@ cdef class KernelLaunch(Launch):
 
     cdef object kernel, device
     cdef tuple maps
-    cdef ArgumentWords words  # of the words that follow the tensor maps
+    cdef ArgumentWords unbound  # of the words that follow the tensor maps
     cdef void* function
     cdef LaunchShape shape
     cdef bint has_pdl
@@ -119,8 +119,8 @@ cdef class KernelLaunch(Launch):
     def __init__(self, step, device, slots):
         fields = list(flattened(step.arguments))
         self.maps = tuple([MapEncoder(each, slots) for each in fields if type(each) is TensorMap])
-        self.words = ArgumentWords(fields[len(self.maps):], slots)
-        if MAP_WORDS * len(self.maps) + self.words.word_count > MAX_WORDS:
+        self.unbound = ArgumentWords(fields[len(self.maps):], slots)
+        if MAP_WORDS * len(self.maps) + self.unbound.word_count > MAX_WORDS:
             raise ValueError("the operands have too many axes; merge some with reshape")
         self.kernel, self.device, self.has_pdl = step.kernel, device, device.has_pdl
         self.shape.grid = step.shape.grid
@@ -138,5 +138,5 @@ cdef class KernelLaunch(Launch):
         cdef Py_ssize_t i, maps = len(self.maps)
         for i in range(maps):
             (<MapEncoder>self.maps[i]).encode(frame, words + MAP_WORDS * i)
-        self.words.fill(frame, words + MAP_WORDS * maps)
+        self.unbound.fill(frame, words + MAP_WORDS * maps)
         return launch_kernel(self.function, &self.shape, words, frame.stream, self.has_pdl)

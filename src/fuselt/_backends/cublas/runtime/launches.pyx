@@ -36,20 +36,20 @@ cdef struct Arguments:  # `Addresses`, then alpha and beta
 
 cdef class LibraryLaunch(Launch):
     cdef object step, library, slots
-    cdef ArgumentWords words
+    cdef ArgumentWords unbound
     cdef tuple dynamic_sizes
 
     def __init__(self, step, device, slots):
         gemm = step.gemm
         self.step, self.library, self.slots = step, device.state(Library), slots
-        self.words = ArgumentWords((*step.addresses, *step.alpha, *step.beta), slots)
+        self.unbound = ArgumentWords((*step.addresses, *step.alpha, *step.beta), slots)
         sizes = (gemm.m, gemm.n, gemm.k, gemm.batches)
         self.dynamic_sizes = tuple([size.name for size in sizes if isinstance(size, Dynamic)])
 
     cdef inline Arguments arguments(self, const Frame* frame) noexcept:
         cdef int64_t words[WORDS]
         cdef Arguments named
-        self.words.fill(frame, words)
+        self.unbound.fill(frame, words)
         memcpy(&named, words, sizeof(named))
         return named
 

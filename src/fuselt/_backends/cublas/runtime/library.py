@@ -24,7 +24,8 @@ class Library:
     def __init__(self, target: Target) -> None:
         self.target = target
         with making_room():
-            require_free(HANDLE_BYTES)  # after one failure, cuBLAS 12.9 never makes a handle
+            if target.cublas_version < (13,):  # 12.9 never makes a handle after one failure
+                require_free(HANDLE_BYTES)
             self.handle = lt.Handle()
         self.trials = Trials(target, self.handle)
         self._blas_handle: lt.BlasHandle | None = None
