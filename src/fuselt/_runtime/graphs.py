@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fuselt._runtime.driver import GraphWatch, RelaxedCapture, capture_id, is_capturing
-from fuselt._runtime.memory import making_room
-from fuselt._runtime.streams import made_current
+from fuselt._runtime.streams import made_current, new_stream
 
 
 @dataclass
@@ -44,8 +43,7 @@ def _take_arena() -> Any:
     try:
         return _idle_arenas[cupy.cuda.runtime.getDevice()].pop()
     except IndexError:
-        with making_room():
-            return cupy.cuda.Stream(non_blocking=True)
+        return new_stream()
 
 
 def allocate_in_capture(size: int, stream: int) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from fuselt._runtime.driver import RelaxedCapture, is_capturing
 from fuselt._runtime.graphs import captured_scratch
 from fuselt._runtime.memory import making_room
-from fuselt._runtime.streams import made_current
+from fuselt._runtime.streams import made_current, new_stream
 
 _FIRST_STREAMS = 8
 _BUSY_CALLS = 500
@@ -66,8 +66,7 @@ def _borrow(returned: list[_Loan], borrower: tuple[int, int]) -> _Loan:
         if index is not None:
             return returned.pop(index)._replace(borrower=borrower)
     with making_room():
-        arena, finished = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Event(disable_timing=True)
-    return _Loan(arena, finished, borrower)
+        return _Loan(new_stream(), cupy.cuda.Event(disable_timing=True), borrower)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fuselt._runtime.driver import RelaxedCapture, is_capturing
+from fuselt._runtime.memory import making_room
 
 
 class StreamMark:
@@ -28,6 +29,17 @@ class StreamMark:
                 return True
         stream.wait_event(self._event)
         return False
+
+
+def new_stream(priority: int = 0) -> Any:
+    """Return a non-blocking stream, or raise CuPy's error if the GPU has no room for one."""
+    import cupy
+
+    runtime = cupy.cuda.runtime
+    with making_room():
+        # A CuPy `Stream` that fails prints a traceback as it is deleted, so fail before making one.
+        runtime.streamDestroy(runtime.streamCreateWithPriority(runtime.streamNonBlocking, priority))
+        return cupy.cuda.Stream(non_blocking=True, priority=priority)
 
 
 def capturing_now() -> bool:

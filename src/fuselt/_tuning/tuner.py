@@ -20,7 +20,7 @@ from fuselt._planner.product import able_backends, plan_alone
 from fuselt._problem.problem import Problem
 from fuselt._runtime.device import Device
 from fuselt._runtime.program import StepError
-from fuselt._runtime.streams import made_current
+from fuselt._runtime.streams import made_current, new_stream
 from fuselt._tuning.workbench import Workbench
 
 _FINALISTS = 5
@@ -81,7 +81,7 @@ def tune(device: Device, options: Options, problem: Problem) -> Choice:
         return {}
     _compile_together(device, (plan for _, plan in candidates))
     cupy.cuda.get_current_stream().synchronize()  # the caller's work would spoil the timings
-    stream = cupy.cuda.Stream(non_blocking=True)
+    stream = new_stream()
     try:
         with made_current(stream):
             scratch = max(plan.scratch_bytes + plan.workspace_bytes for _, plan in candidates)

@@ -26,7 +26,7 @@ from fuselt._plan.builder import SCRATCH_ALIGNMENT
 from fuselt._plan.target import Target
 from fuselt._problem.sizes import round_up, static
 from fuselt._runtime.memory import making_room
-from fuselt._runtime.streams import made_current
+from fuselt._runtime.streams import made_current, new_stream
 
 _URGENT = -100  # the driver clamps it to the highest priority
 
@@ -52,9 +52,7 @@ class Trials:
 
     @cached_property
     def _stream(self) -> Any:
-        import cupy
-
-        return cupy.cuda.Stream(non_blocking=True, priority=_URGENT)
+        return new_stream(_URGENT)
 
     def verdict(self, trial: Gemm, algorithm: lt.Algorithm) -> Sequence[Defect] | None:
         """Return the defects that `algorithm` shows on `trial`, or None if it cannot be tried."""
