@@ -61,8 +61,8 @@ def _architectures() -> list[tuple[int, int]]:
 def _target(capability: tuple[int, int]) -> str:
     """Return the best architecture that the GPU can run: "sm_" for a cubin, "compute_" for PTX."""
     known = _architectures()
-    if capability in known:
-        return "sm_{}{}".format(*capability)
+    if capability in known:  # wgmma is only in Hopper's own target
+        return "sm_{}{}".format(*capability) + "a" * (capability == (9, 0))
     older = [each for each in known if each < capability and each != _RENAMED]
     if not older:
         version = nvrtc_version()

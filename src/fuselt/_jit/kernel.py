@@ -57,6 +57,7 @@ class Kernel:
     constants: tuple[tuple[str, Constant], ...]
     arguments: CType
     formula: Formula | None = None
+    preamble: str = ""  # any other generated code
 
     @property
     def name(self) -> str:
@@ -81,6 +82,7 @@ class Kernel:
             '#include "launch.cuh"',
             *dict.fromkeys(self.arguments.structs()),
             self.formula.source() if self.formula else "",
+            self.preamble,
             f"#define KERNEL(parameter, ...) {head}",
             f'#include "{self.file.name}"',
         ]

@@ -49,22 +49,36 @@ __forceinline__ T exponential(T z) {
 }
 
 template <class T>
-__forceinline__ T normal_cdf(T z) {
-  if constexpr (is_approximate<T>) {
-    // A weighted minimax fit of log2 of the lower tail on [0, 14.5]. The tail's relative error is
-    // 6e-6 up to 2, 7e-5 up to 5.5 (float16's range) and 2e-3 up to 13 (bfloat16's).
-    float distance = fminf(fabsf(z), 14.5f), fit = -1.42031715e-9f;
-    fit = fit * distance + 1.17384858e-7f;
-    fit = fit * distance - 4.10847619e-6f;
-    fit = fit * distance + 8.10868079e-5f;
-    fit = fit * distance - 1.01663911e-3f;
-    fit = fit * distance + 8.70880681e-3f;
-    fit = fit * distance - 5.41916281e-2f;
-    fit = fit * distance - 4.58361243e-1f;
-    fit = fit * distance - 1.15125017f;
-    float tail = approximate_exp2(fit * distance - 1);
-    return z < 0 ? tail : 1 - tail;
+__forceinline__ T at_least(T z, T bound) {
+  if constexpr (same<T, float> && __CUDA_ARCH__ >= 800) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(z) : "f"(bound));
+    return z;
   } else {
-    return T(0.5) * erfc(z * T(-0.70710678118654752440));
+    return z < bound ? bound : z;
   }
+}
+
+// Evaluate a polynomial, whose coefficients come from the highest power down.
+template <class... Lower>
+__forceinline__ float horner(float x, float highest, Lower... lower) {
+  ((highest = fmaf(highest, x, lower)), ...);
+  return highest;
+}
+
+// The normal distribution's mass beyond `distance`, which is at most 40.
+//
+// The approximations are weighted minimax fits of its log2, which keep falling past their ranges.
+// Their relative error is 6e-6 up to 2, 7e-5 up to 5.5, and 2e-3 for as long as the tail can show
+// in the result's type, times any other number of that type: up to 9 in float16, 13 in bfloat16.
+template <class T>
+__forceinline__ T normal_tail(T distance) {
+  if constexpr (!is_approximate<T>)
+    return T(0.5) * erfc(distance * T(0.70710678118654752440));
+  else if constexpr (same<Result, f16>)
+    return approximate_exp2(horner(distance, -1.53130020e-6f, 5.56167142e-5f, -8.85757967e-4f,
+                                   8.34859535e-3f, -5.36826588e-2f, -4.58687067e-1f, -1.15118265f, -1.f));
+  else
+    return approximate_exp2(horner(distance, -1.42031715e-9f, 1.17384858e-7f, -4.10847619e-6f,
+                                   8.10868079e-5f, -1.01663911e-3f, 8.70880681e-3f, -5.41916281e-2f,
+                                   -4.58361243e-1f, -1.15125017f, -1.f));
 }

@@ -9,6 +9,8 @@ constexpr int BATCH_AXES = sizeof(Extent::batch_shape) / sizeof(i64);
 struct Row {
   i64 index, batch[BATCH_AXES];
 
+  __forceinline__ Row() {}
+
   __forceinline__ Row(const Extent& extent, i64 flat_batch, i64 row) : index(row) {
 #pragma unroll
     for (int axis = BATCH_AXES - 1; axis > 0; --axis) {

@@ -73,8 +73,14 @@ class Trace:
     def tanh(self, z: _Term) -> Symbol:
         return self.apply("tanh({})", z)
 
-    def normal_cdf(self, z: _Term) -> Symbol:
-        return self.apply("normal_cdf({})", z)
+    def at_least(self, z: _Term, bound: float) -> Symbol:
+        return self.apply("at_least({}, {})", z, bound)
+
+    def capped_magnitude(self, z: _Term, cap: float) -> Symbol:
+        return self.apply("fmin(fabs({}), {})", z, cap)
+
+    def normal_tail(self, distance: _Term) -> Symbol:
+        return self.apply("normal_tail({})", distance)
 
     def round_to_result(self, z: _Term) -> Symbol:
         return self.apply("convert<Work>(convert<Result>({}))", z)

@@ -30,13 +30,17 @@ class _NumpyMath:
     divide: Callable[..., Any] = staticmethod(np.divide)
     exp: Callable[..., Any] = staticmethod(np.exp)
     tanh: Callable[..., Any] = staticmethod(np.tanh)
+    at_least: Callable[..., Any] = staticmethod(np.maximum)
     add: Callable[..., Any] = staticmethod(np.add)
 
     def __init__(self, result: DType) -> None:
         self._result = result
 
-    def normal_cdf(self, z: Array) -> Array:
-        return (0.5 * _erfc(z.astype(np.float64) * -math.sqrt(0.5))).astype(z.dtype)
+    def capped_magnitude(self, z: Array, cap: float) -> Array:
+        return np.fmin(np.abs(z), cap)
+
+    def normal_tail(self, distance: Array) -> Array:
+        return (0.5 * _erfc(distance.astype(np.float64) * math.sqrt(0.5))).astype(distance.dtype)
 
     def round_to_result(self, z: Array) -> Array:
         return z.astype(self._result).astype(z.dtype)

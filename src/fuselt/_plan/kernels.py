@@ -35,6 +35,7 @@ def add_kernel(
     writes: Iterable[View],
     summary: str,
     formula: Formula | None = None,
+    preamble: str = "",
     compute_type: lt.ComputeType | None = None,
 ) -> None:
     """Add a launch of the kernel in `file`. Each of `arguments` is a field of its `Arguments`."""
@@ -45,7 +46,7 @@ def add_kernel(
         writes=frozenset(view.buffer for view in writes),
         compute_type=compute_type,
         summary=summary,
-        kernel=Kernel(file, tuple(constants.items()), c_type(arguments), formula),
+        kernel=Kernel(file, tuple(constants.items()), c_type(arguments), formula, preamble),
         shape=shape,
         arguments=arguments,
     )
@@ -60,6 +61,7 @@ def add_product_kernel(
     *,
     constants: Mapping[str, Constant],
     arguments: Arguments,
+    preamble: str = "",
 ) -> None:
     """Add a kernel that does all of `problem`.
 
@@ -76,6 +78,7 @@ def add_product_kernel(
         writes=epilogue.outputs,
         summary=f"the product, with {epilogue}",
         formula=EpilogueFormula.of(epilogue, problem.accumulator, problem.out.dtype),
+        preamble=preamble,
         compute_type=full_compute_type(problem.accumulator),
     )
 

@@ -17,6 +17,7 @@ ActivationArgument: TypeAlias = str | tuple[str, float] | None
 
 DEFAULT_SLOPE = 0.01
 _SATURATED = 1e4  # every gate below is exactly 0 or 1 from here on, in float64 too
+_NORMAL_REACH = 40.0  # and so is the normal distribution's, from here
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
 
@@ -28,7 +29,9 @@ class Math(Protocol):
     def divide(self, top: Value, bottom: Value, /) -> Value: ...
     def exp(self, z: Value, /) -> Value: ...
     def tanh(self, z: Value, /) -> Value: ...
-    def normal_cdf(self, z: Value, /) -> Value: ...
+    def at_least(self, z: Value, bound: float, /) -> Value: ...  # NaN stays NaN
+    def capped_magnitude(self, z: Value, cap: float, /) -> Value: ...  # NaN becomes the cap
+    def normal_tail(self, distance: Value, /) -> Value: ...  # from 0 to _NORMAL_REACH
     def round_to_result(self, z: Value, /) -> Value: ...
 
     # A compiler may fuse `+` with any `*` before it. These two round the same in every kernel.
@@ -89,7 +92,8 @@ def _self_gated(
     """Define `z * gate(z)` for a gate that rises from 0 to 1, never forming infinity times 0."""
 
     def value(m: Math, z: Value) -> Value:
-        return m.where(z < -_SATURATED, 0, z * gate(m, z))
+        z = m.at_least(z, -_SATURATED)
+        return z * gate(m, z)
 
     def gradient(m: Math, z: Value, dy: Value) -> Value:
         z = m.where(z < -_SATURATED, -_SATURATED, m.where(z > _SATURATED, _SATURATED, z))
@@ -99,12 +103,16 @@ def _self_gated(
     return Activation(name, value, gradient, gated)
 
 
-def _normal_cdf(m: Math, z: Value) -> Value:
-    return m.normal_cdf(z)
+def _gelu(m: Math, z: Value) -> Value:
+    distance = m.capped_magnitude(z, _NORMAL_REACH)
+    return m.multiply_add(-distance, m.normal_tail(distance), m.at_least(z, 0))
 
 
-def _normal_cdf_and_density(m: Math, z: Value) -> tuple[Value, Value]:
-    return m.normal_cdf(z), m.exp(-0.5 * z * z) * (1 / math.sqrt(2 * math.pi))
+def _gelu_gradient(m: Math, z: Value, dy: Value) -> Value:
+    distance = m.capped_magnitude(z, _NORMAL_REACH)
+    density = m.exp(-0.5 * z * z) * (1 / math.sqrt(2 * math.pi))
+    on_the_left = m.multiply_add(-distance, density, m.normal_tail(distance))
+    return dy * m.where(z < 0, on_the_left, 1 - on_the_left)
 
 
 def _gelu_cubic(z: Value) -> Value:
@@ -139,7 +147,7 @@ def _mish_gate_and_slope(m: Math, z: Value) -> tuple[Value, Value]:
 IDENTITY = Activation("identity", lambda _, z: z, lambda _, __, dy: dy)
 RELU = Activation(
     "relu",
-    lambda m, z: m.where(z < 0, 0, z),
+    lambda m, z: m.at_least(z, 0),
     lambda m, z, dy: m.where(z <= 0, 0, dy),
     sign_suffices=True,
 )
@@ -157,7 +165,7 @@ ACTIVATIONS = {
     for activation in (
         RELU,
         LEAKY_RELU,
-        _self_gated("gelu", _normal_cdf, _normal_cdf_and_density),
+        Activation("gelu", _gelu, _gelu_gradient),
         GELU_TANH,
         _self_gated("silu", _sigmoid, _sigmoid_and_slope),
         _self_gated("mish", _mish_gate, _mish_gate_and_slope),
@@ -168,7 +176,8 @@ ACTIVATIONS = {
             lambda m, z, dy: dy * (4 * _sigmoid_and_slope(m, 2 * z)[1]),
         ),
         _self_gated("swiglu", _sigmoid, _sigmoid_and_slope, gated=True),
-        _self_gated("geglu", _normal_cdf, _normal_cdf_and_density, gated=True),
+        Activation("geglu", _gelu, _gelu_gradient, gated=True),
+        _self_gated("geglu_tanh", _tanh_gate, _tanh_gate_and_slope, gated=True),
     )
 }
 
