@@ -24,8 +24,11 @@ def shapes(record: Record) -> Figure | None:
         figsize=(8, 1.2 + 0.24 * sum(heights) + 0.5 * len(groups)), layout="constrained"
     )
     panels = figure.subplots(len(groups), height_ratios=heights, squeeze=False)[:, 0]
+    series = [(-0.2, "fuselt", "installed"), (0.2, "fuselt tuned", "tuned")]
+    if not any(row["speedup"]["fuselt tuned"] for row in record["shapes"]):
+        series = [(0, "fuselt", "installed")]
     for axes, (group, rows) in zip(panels, groups.items(), strict=True):
-        for shift, name, label in ((-0.2, "fuselt", "installed"), (0.2, "fuselt tuned", "tuned")):
+        for shift, name, label in series:
             values = [row["speedup"][name] or 0 for row in rows]
             places = [index + shift for index in range(len(rows))]
             bars = axes.barh(places, values, 0.4, color=COLOURS[label], label=f"fuselt, {label}")

@@ -25,7 +25,7 @@ _FUNCTIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
     "mish": lambda z: z * np.tanh(np.logaddexp(0, z)),
     "leaky_relu": lambda z: np.where(z > 0, z, 0.01 * z),
 }
-_GATES = {"swiglu": "silu", "geglu": "gelu"}
+_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
 def sample(extent: int, count: int) -> np.ndarray:

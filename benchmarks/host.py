@@ -1,10 +1,13 @@
 """What one call costs the host, on a layer so small that nothing else matters."""
 
+import contextvars
+import itertools
 import random
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from operator import sub, truediv
 from typing import Any
 
@@ -18,6 +21,8 @@ from benchmarks.run import Run, parser, ratio
 M, K, N, DTYPE = 64, 256, 256, "float16"
 MOST_ROWS = 8192
 BURST, ROUNDS = 20, 20  # of new row counts, for each contender
+ADDRESSES = 8  # of x and of out, which take turns
+MOVING, LIBRARY = "fuselt out=, changing addresses", "fuselt out=, cublaslt"
 
 
 def per_call(run: Run, with_torch: bool) -> dict[str, list[float]]:
@@ -26,6 +31,20 @@ def per_call(run: Run, with_torch: bool) -> dict[str, list[float]]:
     out = cupy.empty((M, N), DTYPE)
     data.poison(out)
     linear = fuselt.linear
+    pairs = itertools.cycle([(data.copy(x), data.copy(out)) for _ in range(ADDRESSES)])
+    # Entering a copy of the context once a burst is all that the option then costs.
+    with fuselt.options(backend="cublaslt"):
+        on_library = contextvars.copy_context()
+
+    def moving(count: int = 1) -> Any:
+        for rows, result in itertools.islice(pairs, count):
+            linear(rows, weight, bias, activation="relu", out=result)
+        return result
+
+    def fixed(count: int = 1) -> Any:
+        for _ in range(count):
+            linear(x, weight, bias, activation="relu", out=out)
+        return out
 
     def in_torch() -> timing.Call:
         fused = device.load_torch()._addmm_activation
@@ -33,7 +52,9 @@ def per_call(run: Run, with_torch: bool) -> dict[str, list[float]]:
         return lambda: fused(tbias, tx, transposed)
 
     builders: dict[str, Callable[[], timing.Call]] = {
-        "fuselt out=": lambda: lambda: linear(x, weight, bias, activation="relu", out=out),
+        "fuselt out=": lambda: fixed,
+        MOVING: lambda: moving,
+        LIBRARY: lambda: partial(on_library.run, fixed),
         "fuselt": lambda: lambda: linear(x, weight, bias, activation="relu"),
         "bare C": lambda: BareMatmul(x, weight, bias),  # after ours, which load the library
         "cupy": lambda: lambda: cupy.maximum(x @ weight.T + bias, 0),
@@ -42,12 +63,19 @@ def per_call(run: Run, with_torch: bool) -> dict[str, list[float]]:
         builders["torch"] = in_torch
     expected = checking.Forward(x, weight, bias, "relu")
     calls = run.checked("per call", builders, expected.error, checking.TOLERANCE[DTYPE])
-    bursts = {n: c if isinstance(c, BareMatmul) else timing.looped(c) for n, c in calls.items()}
+    loops = ("fuselt out=", MOVING, LIBRARY, "bare C")  # these take a count
+    bursts = {n: c if n in loops else timing.looped(c) for n, c in calls.items()}
     samples = timing.host_samples(bursts, count=100, rounds=101)
     times = {name: timing.summarise(values, "clock") for name, values in samples.items()}
     run.record["per_call"] = {name: each._asdict() for name, each in times.items()}
     with run.attempt("explain"):
-        run.record["plan"] = str(fuselt.explain(linear, x, weight, bias, activation="relu"))
+        explain = partial(fuselt.explain, linear, x, weight, bias, activation="relu")
+        run.record["plan"] = str(explain())
+        run.record["backend"] = {
+            "fuselt": explain().backend,
+            **dict.fromkeys(("fuselt out=", MOVING), explain(out=out).backend),
+            LIBRARY: on_library.run(explain, out=out).backend,
+        }
     return samples
 
 
@@ -109,7 +137,8 @@ def main() -> int:
         same = per_call(run, with_torch)
     with run.attempt("new rows"):
         fresh = new_row_counts(run, with_torch)
-    run.bar("us over bare C, with out=", paired(same, "fuselt out=", sub, "bare C"), most=2.5)
+    run.bar("out=, changing addresses / bare C", paired(same, MOVING, truediv, "bare C"), most=1)
+    run.bar("us over bare C, out= on cublaslt", paired(same, LIBRARY, sub, "bare C"), most=2.5)
     run.bar("PyTorch / fuselt", paired(same, "torch", truediv, "fuselt"), least=1.2)
     run.bar("CuPy / fuselt", paired(same, "cupy", truediv, "fuselt"), least=3.5)
     run.bar(

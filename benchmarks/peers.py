@@ -2,12 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cupy
 
 from benchmarks import data, device, timing
+from benchmarks.problems import GATED, Shape
 
 Layer = Callable[[Any, Any, Any], Any]
 
@@ -24,6 +25,33 @@ CUPY_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
 NVMATH_EPILOGUES = {None: "BIAS", "relu": "RELU_BIAS", "gelu_tanh": "GELU_BIAS"}
 # Its default is 10, but it copies an L2 cache's worth from the host after every single trial.
 NVMATH_TUNING_ITERATIONS = 3
+QUACK_ACTIVATIONS = {
+    None: None,
+    "relu": "relu",
+    "gelu": "gelu_erf",
+    "gelu_tanh": "gelu_tanh_approx",
+    "silu": "silu",
+    "tanh": "tanh",
+    "swiglu": "swiglu",
+    "geglu_tanh": "geglu",
+}
+# Its own tuner compiles dozens of kernels for each activation, so it gets the best of these.
+QUACK_TILES = {
+    f"quack {'pingpong' if pingpong else 'cooperative'} {m}x{n}, cluster of {cluster}": {
+        "tile_m": m,
+        "tile_n": n,
+        "pingpong": pingpong,
+        "cluster_m": cluster,
+    }
+    for m, n, pingpong, cluster in (
+        (128, 192, True, 2),
+        (128, 256, False, 2),
+        (128, 192, False, 2),
+        (128, 128, True, 1),
+        (64, 192, True, 1),
+        (64, 128, True, 1),
+    )
+}
 
 
 def cupy_call(x: Any, weights: Sequence[Any], bias: Any, activation: str | None) -> timing.Call:
@@ -44,6 +72,7 @@ def torch_activation(name: str | None) -> Callable[[Any], Any]:
         "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
         "swiglu": lambda z: gated(functional.silu, z),
         "geglu": lambda z: gated(functional.gelu, z),
+        "geglu_tanh": lambda z: gated(special["gelu_tanh"], z),
     }
     return special[name] if name in special else getattr(functional, name)
 
@@ -102,3 +131,38 @@ def nvmath_call(
         return matmul.execute().T
 
     return timing.rotate(execute, weights)
+
+
+def suits_quack(shape: Shape) -> bool:
+    """Say whether this is what its Hopper kernel is for: many half-precision rows, all aligned."""
+    is_aligned = shape.k % 8 == 0 and shape.width % 8 == 0
+    has_activation = shape.activation in QUACK_ACTIVATIONS
+    return shape.is_half and shape.m > timing.FEW_ROWS and is_aligned and has_activation
+
+
+def quack_call(
+    x: Any, weights: Sequence[Any], bias: Any, activation: str | None, tile: Mapping[str, Any]
+) -> timing.Call:
+    """Return one launch of quack's kernel, on PyTorch's stream. The first may compile it."""
+    from quack.gemm_config import GemmConfig
+    from quack.gemm_interface import gemm_act, gemm_tuned
+
+    (weight,) = weights
+    x, weight, bias = (data.to_torch(array) for array in (x, weight, bias))
+    if activation in GATED:
+        # It wants each gate's row next to its partner's.
+        weight, bias = (
+            t.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1) for t in (weight, bias)
+        )
+    config = GemmConfig(**tile, is_dynamic_persistent=False)
+    weight, bias, name = weight.t(), bias[None], QUACK_ACTIVATIONS[activation]
+
+    def plain() -> Any:
+        out = x.new_empty((x.shape[0], weight.shape[1]))
+        gemm_tuned.fn(x, weight, out, bias=bias, config=config)  # fn leaves out the tuner
+        return out
+
+    def activated() -> Any:
+        return gemm_act(x, weight, bias=bias, activation=name, store_preact=False, config=config)[1]
+
+    return activated if activation else plain

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
-GATED = ("swiglu", "geglu")
+GATED = ("swiglu", "geglu", "geglu_tanh")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "mish", "leaky_relu", *GATED)
 
 
@@ -23,6 +23,15 @@ class Shape(NamedTuple):
     def size(self) -> str:
         return f"{self.m}x{self.k}x{self.n}"
 
+    @property
+    def width(self) -> int:
+        """The result's columns: a gate takes half of the product's."""
+        return self.n // 2 if self.activation in GATED else self.n
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype in ("float16", "bfloat16")
+
 
 def parse_shape(text: str) -> Shape:
     """Read ``MxKxN[:dtype[:activation]]``; raise ValueError for anything else."""
@@ -39,7 +48,17 @@ def parse_shape(text: str) -> Shape:
     return Shape(text, "custom", m, k, n, dtype, activation)
 
 
+# The "activated" group has the activations that cuBLASLt cannot fuse.
 SHAPES = (
+    Shape("bert-gelu", "activated", 4096, 768, 3072, "float16", "gelu"),
+    Shape("bert-silu", "activated", 4096, 768, 3072, "float16", "silu"),
+    Shape("bert-swiglu", "activated", 4096, 768, 3072, "float16", "swiglu"),
+    Shape("vit-gelu", "activated", 6304, 1024, 4096, "bfloat16", "gelu"),
+    Shape("square-silu", "activated", 4096, 4096, 4096, "bfloat16", "silu"),
+    Shape("llama-up", "activated", 4096, 4096, 28672, "bfloat16", "swiglu"),
+    Shape("minilm-gelu", "activated", 2048, 384, 1536, "float16", "gelu"),
+    Shape("short-gelu", "activated", 512, 768, 3072, "float16", "gelu"),
+    Shape("nerf-silu", "activated", 262144, 256, 256, "float16", "silu"),
     Shape("bert-up", "regular", 4096, 768, 3072, "float16", "gelu_tanh"),
     Shape("bert-down", "regular", 4096, 3072, 768, "float16"),
     Shape("bert-qkv", "regular", 512, 768, 2304, "float16"),
@@ -74,6 +93,12 @@ SHAPES = (
 
 # Other layers of the same kinds, to show whether rules found on the list above are general.
 HELD_OUT = (
+    Shape("whisper-gelu", "activated", 1500, 1280, 5120, "float16", "gelu"),
+    Shape("swin-gelu", "activated", 25088, 192, 768, "float16", "gelu"),
+    Shape("conformer-up", "activated", 6000, 512, 2048, "bfloat16", "silu"),
+    Shape("qwen-up", "activated", 2048, 3584, 37888, "bfloat16", "swiglu"),
+    Shape("smollm-up", "activated", 1024, 576, 3072, "float16", "swiglu"),
+    Shape("gemma-up", "activated", 3072, 2304, 18432, "bfloat16", "geglu_tanh"),
     Shape("large-up", "regular", 3072, 1024, 4096, "float16", "gelu_tanh"),
     Shape("large-down", "regular", 3072, 4096, 1024, "bfloat16"),
     Shape("vit-qkv", "regular", 1576, 768, 2304, "float16"),

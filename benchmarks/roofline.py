@@ -6,7 +6,7 @@ import numpy as np
 
 import fuselt
 from benchmarks import data, timing
-from benchmarks.problems import GATED, Shape
+from benchmarks.problems import Shape
 
 
 @functools.cache
@@ -21,16 +21,16 @@ def copy_bandwidth() -> float:
 
 @functools.cache
 def arithmetic_rate(dtype: str) -> float:
-    """Operations per microsecond in a large product, at its best: before power limits it."""
+    """Operations per microsecond in a large cuBLAS product, at its best: before power limits it."""
     m, k, n = 8192, 4096, 4096
     x, weight, _ = data.operands(m, k, n, dtype)
-    times = timing.device_times({"product": lambda: fuselt.linear(x, weight)}, rounds=3)
+    with fuselt.options(backend="cublaslt"):
+        times = timing.device_times({"product": lambda: fuselt.linear(x, weight)}, rounds=3)
     return 2 * m * k * n / times["product"].best
 
 
 def floor_us(shape: Shape) -> float:
     """Return the time to do the arithmetic, or to move each array once, whichever is more."""
     m, k, n = shape.m, shape.k, shape.n
-    width = n // 2 if shape.activation in GATED else n
-    traffic = (m * k + n * k + n + m * width) * np.dtype(shape.dtype).itemsize
+    traffic = (m * k + n * k + n + m * shape.width) * np.dtype(shape.dtype).itemsize
     return max(2 * m * k * n / arithmetic_rate(shape.dtype), traffic / copy_bandwidth())

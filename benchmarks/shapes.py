@@ -1,7 +1,8 @@
-"""Kernel time of whole layers, beside PyTorch, CuPy, nvmath-python and the roofline."""
+"""Kernel time of whole layers, beside PyTorch, CuPy, nvmath-python, quack and the roofline."""
 
 import argparse
 import contextlib
+import importlib
 import statistics
 import sys
 import tempfile
@@ -14,9 +15,11 @@ import fuselt
 from benchmarks import checking, data, device, peers, roofline, timing
 from benchmarks.problems import HELD_OUT, SHAPES, Shape, parse_shape
 from benchmarks.run import Run, fastest, parser, ratio, under
+from benchmarks.tables import VARIANTS
 
-PEERS = ("torch", "cupy", "nvmath", "compile")
+PEERS = ("torch", "cupy", "nvmath", "compile", "quack")
 OURS, LAYER, TUNED = "fuselt", "fuselt Linear", "fuselt tuned"
+LIBRARY, ON_LIBRARY = "fuselt cublaslt", {"backend": "cublaslt"}
 NOISE = 0.97  # a ratio from here up is a tie
 
 Row = dict[str, Any]
@@ -24,7 +27,7 @@ Builders = dict[str, Callable[[], timing.Call]]
 
 
 def our_builders(shape: Shape, operands: tuple[Any, ...], folder: str, row: Row) -> Builders:
-    """Offer fuselt as installed, through Linear and tuned. Each notes its plan in the row."""
+    """Offer fuselt as installed, through Linear, on cuBLASLt and tuned. Each notes its plan."""
     x, weights, bias = operands
     act = shape.activation
 
@@ -40,17 +43,24 @@ def our_builders(shape: Shape, operands: tuple[Any, ...], folder: str, row: Row)
         note(LAYER, fuselt.explain(layers[0], x))
         return timing.rotate(lambda layer: layer(x), layers)
 
+    def on_library() -> timing.Call:
+        with fuselt.options(**ON_LIBRARY):
+            return under(ON_LIBRARY, installed(LIBRARY))
+
     def tuned() -> timing.Call:
-        options = {"autotune": True, "tuning_cache": folder}
+        # Twice from nothing: only the first time compiles the kernels that the disk cache lacks.
+        for figure in ("tuning_s", "retuning_s"):
+            options = {"autotune": True, "tuning_cache": f"{folder}/{figure}"}
+            with fuselt.options(**options):
+                device.stream().synchronize()
+                start = time.perf_counter()
+                fuselt.linear(x, weights[0], bias, activation=act)
+                device.stream().synchronize()
+                row[figure] = time.perf_counter() - start
         with fuselt.options(**options):
-            device.stream().synchronize()
-            start = time.perf_counter()
-            fuselt.linear(x, weights[0], bias, activation=act)
-            device.stream().synchronize()
-            row["tuning_s"] = time.perf_counter() - start
             return under(options, installed(TUNED))
 
-    return {OURS: installed, LAYER: through_layer, TUNED: tuned}
+    return {OURS: installed, LAYER: through_layer, LIBRARY: on_library, TUNED: tuned}
 
 
 def peer_builders(
@@ -67,13 +77,17 @@ def peer_builders(
         builders["cupy"] = partial(peers.cupy_call, *operands, act)
     if "nvmath" in chosen and act in peers.NVMATH_EPILOGUES:
         builders["nvmath"] = partial(peers.nvmath_call, *operands, act, stack)
+    if "quack" in chosen and peers.suits_quack(shape):
+        for name, tile in peers.QUACK_TILES.items():
+            builders[name] = partial(peers.quack_call, *operands, act, tile)
     return builders
 
 
 def bare_builders(operands: tuple[Any, ...], chosen: Collection[str]) -> Builders:
-    """Return the product with no bias or activation: the faster of ours and PyTorch's counts."""
+    """Return cuBLAS's product with no bias or activation, through fuselt and through PyTorch."""
     x, weights, _ = operands
-    builders: Builders = {"fuselt bare": lambda: timing.rotate(partial(fuselt.linear, x), weights)}
+    ours = under(ON_LIBRARY, timing.rotate(partial(fuselt.linear, x), weights))
+    builders: Builders = {"fuselt bare": lambda: ours}
     if "torch" in chosen:
         builders["bare torch"] = partial(peers.torch_call, lambda x, w, _: x.mm(w.t()), *operands)
     return builders
@@ -86,9 +100,12 @@ def measure(run: Run, shape: Shape, arguments: argparse.Namespace, folder: str) 
     operands = (x, weights, bias)
     whole, bare = checking.Forward(x, weight, bias, shape.activation), checking.Forward(x, weight)
     check = partial(run.checked, shape.name, tolerance=checking.TOLERANCE[shape.dtype])
+    ours = our_builders(shape, operands, folder, row)
+    if arguments.no_tuning:
+        del ours[TUNED]
     stack = contextlib.ExitStack()
     try:
-        calls = check(our_builders(shape, operands, folder, row), whole.error)
+        calls = check(ours, whole.error)
         calls |= check(peer_builders(shape, operands, arguments.peers, stack), whole.error)
         calls |= check(bare_builders(operands, arguments.peers), bare.error)
         row |= run.times(
@@ -104,15 +121,16 @@ def measure(run: Run, shape: Shape, arguments: argparse.Namespace, folder: str) 
     return row | {
         "torch_spelling": spelling,
         "torch_us": fastest(us, "torch"),
+        "quack_us": fastest(us, "quack"),
         "bare_us": min((us[name] for name in us if "bare" in name), default=None),
         "host_us": {name: each.median for name, each in on_host.items()},
-        "speedup": {n: ratio(fastest(us, "torch"), us.get(n)) for n in (OURS, LAYER, TUNED)},
+        "speedup": {name: ratio(fastest(us, "torch"), us.get(name)) for name in VARIANTS},
         "roofline_us": roofline.floor_us(shape),
     }
 
 
-def add_bars(run: Run, rows: Sequence[Row]) -> None:
-    """Each bar is taken over the shapes that were measured, and says how many those are."""
+def add_bars(run: Run, rows: Sequence[Row], is_held_out: bool) -> None:
+    """Each bar is taken over the measured shapes, and says how many. Means are geometric."""
 
     def bar(
         what: str, pick: Callable[..., Any], values: dict[str, float | None], **target: float
@@ -126,33 +144,50 @@ def add_bars(run: Run, rows: Sequence[Row]) -> None:
         else:
             run.bar(f"{what} ({len(known)} shapes)", pick(known.values()), **target)
 
-    def speedups(name: str, group: str | None = None) -> dict[str, float | None]:
-        return {r["name"]: r["speedup"][name] for r in rows if group in (None, r["group"])}
+    def group(name: str) -> list[Row]:
+        return [r for r in rows if r["group"] == name]
+
+    def speedups(name: str, among: Sequence[Row]) -> dict[str, float | None]:
+        return {r["name"]: r["speedup"][name] for r in among}
+
+    def over_bare(among: Sequence[Row]) -> dict[str, float | None]:
+        return {r["name"]: ratio(r["us"].get(OURS), r["bare_us"]) for r in among}
 
     def against(peer: str, name: str) -> dict[str, float | None]:
-        return {r["name"]: ratio(r["us"].get(peer), r["us"].get(name)) for r in rows}
+        return {r["name"]: ratio(fastest(r["us"], peer), r["us"].get(name)) for r in rows}
 
     mean = statistics.geometric_mean
-    bar("PyTorch / installed, geometric mean", mean, speedups(OURS), least=1.24)
-    bar("PyTorch / tuned, geometric mean", mean, speedups(TUNED), least=1.28)
-    bar("PyTorch / installed, worst", min, speedups(OURS), least=0.93)
-    bar("PyTorch / tuned, worst", min, speedups(TUNED), least=0.97)
-    bar("PyTorch / installed, odd", mean, speedups(OURS, "odd"), least=2.6)
-    bar("PyTorch / Linear, odd", mean, speedups(LAYER, "odd"), least=3)
-    bar("PyTorch / installed, few-rows", mean, speedups(OURS, "few-rows"), least=1.12)
-    doubles = {
-        r["name"]: ratio(r["us"].get(OURS), r["bare_us"]) for r in rows if r["dtype"] == "float64"
-    }
-    bar("installed / bare product, float64", max, doubles, most=1.2)
-    tuning = {
-        r["name"]: r.get("tuning_s")
-        for r in rows
-        if r["dtype"].endswith("16") and r["m"] * r["k"] * r["n"] <= 4096**3
-    }
-    bar("seconds to tune, half precision, worst", max, tuning, most=1)
+    activated, rest = group("activated"), [r for r in rows if r["group"] != "activated"]
+    halves = [r for r in rows if r["dtype"].endswith("16")]
+    # A mean gain over PyTorch depends on the shapes chosen, so each list has its own bars.
+    if is_held_out:
+        bar("PyTorch / installed, odd", mean, speedups(OURS, group("odd")), least=2.4)
+    else:
+        tall = [r for r in halves if r["group"] == "regular" and r["m"] > timing.FEW_ROWS]
+        for what, values, least in (
+            ("installed, activated", speedups(OURS, activated), 1.6),
+            ("installed, regular, half precision, over 128 rows", speedups(OURS, tall), 1.11),
+            ("installed, all but activated", speedups(OURS, rest), 1.38),
+            ("tuned, all but activated", speedups(TUNED, rest), 1.28),
+            ("installed, odd", speedups(OURS, group("odd")), 2.6),
+            ("Linear, odd", speedups(LAYER, group("odd")), 3),
+            ("installed, few-rows", speedups(OURS, group("few-rows")), 1.12),
+        ):
+            bar(f"PyTorch / {what}", mean, values, least=least)
+        compiled = against("compile", OURS).get("lmhead")
+        run.bar("torch.compile / installed, lmhead", compiled, least=1.05)
+    bar("PyTorch / installed, worst but activated", min, speedups(OURS, rest), least=NOISE)
+    bar("PyTorch / tuned, worst but activated", min, speedups(TUNED, rest), least=NOISE)
+    bar("installed / bare cuBLAS, activated", mean, over_bare(activated), most=1)
+    bar("installed / bare cuBLAS, activated, worst", max, over_bare(activated), most=1.15)
+    doubles = [r for r in rows if r["dtype"] == "float64"]
+    bar("installed / bare cuBLAS, float64", max, over_bare(doubles), most=1.2)
+    for figure, when in (("tuning_s", "with any compiling"), ("retuning_s", "once compiled")):
+        seconds = {r["name"]: r.get(figure) for r in halves if r["m"] * r["k"] * r["n"] <= 4096**3}
+        bar(f"seconds to tune {when}, half precision, worst", max, seconds, most=1)
     bar("CuPy / installed, worst", min, against("cupy", OURS), least=NOISE)
     bar("nvmath-python / tuned, worst", min, against("nvmath", TUNED), least=NOISE)
-    run.bar("torch.compile / installed, lmhead", against("compile", OURS).get("lmhead"), least=1)
+    bar("quack / installed", mean, against("quack", OURS), least=1)
 
 
 def read_arguments() -> tuple[argparse.Namespace, list[Shape]]:
@@ -161,8 +196,13 @@ def read_arguments() -> tuple[argparse.Namespace, list[Shape]]:
     cli.add_argument("--shape", action="append", default=[], metavar="MxKxN:DTYPE:ACTIVATION")
     cli.add_argument("--held-out", action="store_true", help="use the second list of shapes")
     cli.add_argument(
-        "--peers", nargs="*", choices=PEERS, default=list(PEERS[:3]), help="default: not compile"
+        "--peers",
+        nargs="*",
+        choices=PEERS,
+        default=list(PEERS[:3]),
+        help="default: the first three",
     )
+    cli.add_argument("--no-tuning", action="store_true", help="leave out the tuned contender")
     cli.add_argument("--rounds", type=int, default=11, help="samples of each contender")
     arguments = cli.parse_args()
     if arguments.rounds < 2:
@@ -184,15 +224,17 @@ def read_arguments() -> tuple[argparse.Namespace, list[Shape]]:
 def main() -> int:
     arguments, shapes = read_arguments()
     run = Run("shapes", arguments, "shapes-held-out" if arguments.held_out else None)
-    if {"torch", "compile"} & set(arguments.peers) and not run.has_torch():
-        arguments.peers = [peer for peer in arguments.peers if peer not in ("torch", "compile")]
+    on_torch = {"torch", "compile", "quack"}
+    if on_torch & set(arguments.peers) and not run.has_torch():
+        arguments.peers = [peer for peer in arguments.peers if peer not in on_torch]
+    for peer, module in (("nvmath", "nvmath.linalg.advanced"), ("quack", "quack.gemm_interface")):
+        if peer in arguments.peers:
+            arguments.peers.remove(peer)
+            with run.attempt("import", peer):
+                importlib.import_module(module)
+                arguments.peers.append(peer)
     if "nvmath" in arguments.peers:
-        arguments.peers.remove("nvmath")
-        with run.attempt("import", "nvmath"):
-            import nvmath.linalg.advanced  # noqa: F401
-
-            arguments.peers.append("nvmath")
-            run.record["nvmath_tuning_iterations"] = peers.NVMATH_TUNING_ITERATIONS
+        run.record["nvmath_tuning_iterations"] = peers.NVMATH_TUNING_ITERATIONS
     rows = run.record["shapes"] = []
     with run.attempt("ceilings"):
         # First, while the GPU is cool.
@@ -205,7 +247,7 @@ def main() -> int:
                 rows.append(measure(run, shape, arguments, folder))
             run.save()  # a run that is cut short still leaves its figures
     print(file=sys.stderr)
-    add_bars(run, rows)
+    add_bars(run, rows, arguments.held_out)
     return run.finish()
 
 

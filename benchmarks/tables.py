@@ -5,7 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 Record = dict[str, Any]
-VARIANTS = {"fuselt": "installed", "fuselt Linear": "Linear", "fuselt tuned": "tuned"}
+VARIANTS = {
+    "fuselt": "installed",
+    "fuselt Linear": "Linear",
+    "fuselt tuned": "tuned",
+    "fuselt cublaslt": "cublaslt",
+}
 
 
 class Table(NamedTuple):
@@ -22,15 +27,21 @@ def by_group(record: Record) -> dict[str, list[Record]]:
     groups: dict[str, list[Record]] = {}
     for row in record["shapes"]:
         groups.setdefault(row["group"], []).append(row)
-    return groups
+    return dict(sorted(groups.items(), key=lambda item: item[0] != "activated"))
 
 
 def host(record: Record) -> Iterator[Table]:
     yield Table(
         f"Host time per call at {record['problem']}, us",
-        ["contender", "median", "best", "spread"],
+        ["contender", "backend", "median", "best", "spread"],
         [
-            [name, cell(row["median"], ".2f"), cell(row["best"], ".2f"), cell(row["spread"], ".1%")]
+            [
+                name,
+                record.get("backend", {}).get(name, "-"),
+                cell(row["median"], ".2f"),
+                cell(row["best"], ".2f"),
+                cell(row["spread"], ".1%"),
+            ]
             for name, row in record.get("per_call", {}).items()
         ],
     )
@@ -45,19 +56,22 @@ def _shape_line(row: Record) -> list[str]:
     def time(name: str) -> str:
         return cell(row["us"].get(name)) + ("*" if name in row["not_in_graph"] else "")
 
+    ours, bare = row["us"].get("fuselt"), row["bare_us"]
+    backends = [backend for name, backend in row["backend"].items() if name != "fuselt cublaslt"]
     return [
         row["name"],
         row["size"],
         row["dtype"].replace("float", "f"),
         row["activation"] or "none",
-        "/".join(dict.fromkeys(row["backend"].values())),
+        "/".join(dict.fromkeys(backends)),
         *map(time, VARIANTS),
         time(row["torch_spelling"]),
         *map(time, ("compile", "nvmath", "cupy")),
-        cell(row["bare_us"]),
+        cell(row.get("quack_us")),
+        cell(bare),
         cell(row["roofline_us"]),
         cell(row["speedup"]["fuselt"], ".2f"),
-        cell(row["speedup"]["fuselt tuned"], ".2f"),
+        cell(ours / bare if ours and bare and row["group"] == "activated" else None, ".2f"),
         cell(row.get("tuning_s"), ".2f"),
     ]
 
@@ -65,21 +79,23 @@ def _shape_line(row: Record) -> list[str]:
 def shapes(record: Record) -> Iterator[Table]:
     groups = by_group(record)
     header = ["shape", "MxKxN", "dtype", "activation", "backend", *VARIANTS.values(), "PyTorch"]
-    header += ["compile", "nvmath", "CuPy", "bare", "roofline", "x inst.", "x tuned", "tune s"]
+    header += ["compile", "nvmath", "CuPy", "quack", "bare", "roofline", "x", "/ bare", "tune s"]
     for group, rows in groups.items():
-        title = f"{group}: kernel time, us (x: PyTorch's over ours; *: not in a graph)"
+        title = f"{group}: kernel time, us (x: PyTorch's over installed; *: not in a graph)"
         yield Table(title, header, [_shape_line(row) for row in rows])
 
     def mean(rows: list[Record], name: str) -> str:
-        values = [row["speedup"][name] for row in rows if row["speedup"][name]]
+        values = [row["speedup"][name] for row in rows if row["speedup"].get(name)]
         return cell(statistics.geometric_mean(values) if values else None, ".3f")
 
+    rest = [row for row in record["shapes"] if row["group"] != "activated"]
     yield Table(
         "PyTorch's time over ours, geometric mean",
         ["group", "shapes", *VARIANTS.values()],
         [
             [group, str(len(rows)), *(mean(rows, name) for name in VARIANTS)]
-            for group, rows in (groups | {"all": record["shapes"]}).items()
+            for group, rows in (groups | {"all but activated": rest}).items()
+            if rows
         ],
     )
     on_host: dict[str, list[float]] = {}

@@ -29,6 +29,7 @@ Burst = Callable[[int], object]
 
 SAMPLE_US = 600.0  # long enough to hide a graph's launch and the events' resolution
 MOST_CALLS = 100  # in one sample, unless a rotation is longer
+LEAST_REST_S, REST_PER_WORK = 0.003, 3
 FEW_ROWS = 128  # up to here the weights are the traffic, and a real model finds them cold
 
 
@@ -112,7 +113,10 @@ def device_times(
             samplers[name] = _sampler(call, period, "events")
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for name in shuffled_rounds(calls, rounds):
+        start = time.perf_counter()
         samples[name].append(samplers[name].sample())
+        # Without rests large products reach the power limit, and each slows whichever comes next.
+        time.sleep(max(LEAST_REST_S, REST_PER_WORK * (time.perf_counter() - start)))
     return {name: summarise(samples[name], samplers[name].method) for name in calls}
 
 

@@ -105,8 +105,8 @@ def add_bars(run: Run) -> None:
     others = figures("forward")
     run.bar("PyTorch / fuselt, forward, gelu", others.pop("gelu", None), least=1.1)
     worst("PyTorch / fuselt, forward, worst other", others, 1)
-    for name in TRAINED:
-        run.bar(f"PyTorch / fuselt, step, {name}", figures("step").get(name), least=1.15)
+    for name, least in (("gelu", 1.3), ("relu", 1.15)):
+        run.bar(f"PyTorch / fuselt, step, {name}", figures("step").get(name), least=least)
     for name in TRAINED:
         run.bar(f"PyTorch / fuselt, small step, {name}", figures("small_step").get(name), least=2.5)
     worst("epilogue pass / device copy, worst", figures("epilogue_pass", "of_copy"), 0.85)
