@@ -9,7 +9,7 @@ from support import each
 ONES = np.ones((2, 2), np.float32)
 OTHER_FUNCTIONS = """
     sin sinh tan atanh hardtanh tanhshrink elu selu celu prelu rrelu relu6 relu2 glu reglu seglu
-    siglu geglu_tanh relu_tanh quick_gelu leaky_gelu leaky_elu softplus softmax softsign sign
+    siglu swiglu_tanh relu_tanh quick_gelu leaky_gelu leaky_elu softplus softmax softsign sign
     hsigmoid hardsigmoid logsigmoid hardswish hardmish smish
 """
 SLIPS = {

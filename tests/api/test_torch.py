@@ -65,6 +65,7 @@ def test_values_and_gradients_match_autograd(backend, torch, activation):
         None: lambda z: z,
         "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
         "swiglu": lambda z: functional.silu(z[..., :12]) * z[..., 12:],
+        "geglu_tanh": lambda z: functional.gelu(z[..., :12], approximate="tanh") * z[..., 12:],
         "geglu": lambda z: functional.gelu(z[..., :12]) * z[..., 12:],
         ("leaky_relu", 0.2): lambda z: functional.leaky_relu(z, 0.2),
     }

@@ -1,22 +1,8 @@
 """Plans that only tuning chooses, or that depend on the GPU's size, give the right result too."""
 
-import pytest
-
 import fuselt
-from fuselt._dispatch.cache import forget_plans
-from fuselt._tuning.chooser import Chooser
 from support import bfloat16, check_linear, each, float16, float32, float64, layer, normal, on
 from support.planning import PADDED, SKINNY
-
-
-@pytest.fixture
-def follow(monkeypatch):
-    def choose(choice):
-        monkeypatch.setattr(Chooser, "__call__", lambda *_: choice)
-        forget_plans()
-
-    yield choose
-    forget_plans()
 
 
 @each(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 POINTWISE = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "mish", "leaky_relu")
-GATED = {"swiglu": "silu", "geglu": "gelu"}
+GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 ACTIVATIONS = (*POINTWISE, *GATED)
 
 

@@ -41,8 +41,16 @@ def fused_by_skinny(plan):
     return on_skinny(plan) and plan.fused
 
 
+def on_hopper(plan):
+    return plan.backend == "hopper"
+
+
+def fused_by_hopper(plan):
+    return on_hopper(plan) and plan.fused
+
+
 def without_a_product(plan):
-    return plan.fused and not (on_library(plan) or on_skinny(plan))
+    return plan.fused and not (on_library(plan) or on_skinny(plan) or on_hopper(plan))
 
 
 def splitting_k(plan):

@@ -14,6 +14,7 @@ from fuselt._backends import BACKENDS
 from fuselt._backends.cublas.runtime.library import Library
 from fuselt._dispatch.cache import forget_plans
 from fuselt._runtime.device import device_for
+from fuselt._tuning.chooser import Chooser
 from support import gpu
 from support.data import float64
 
@@ -39,6 +40,18 @@ def library_first(monkeypatch):
     """Send every product to the library, wherever the backends before it draw their lines."""
     for backend in itertools.takewhile(lambda each: each.name != "cublaslt", BACKENDS):
         monkeypatch.setattr(type(backend), "propose", lambda *_: None)
+
+
+@pytest.fixture
+def follow(monkeypatch):
+    """A function that makes every later product follow the tuned choice that it is given."""
+
+    def choose(choice):
+        monkeypatch.setattr(Chooser, "__call__", lambda *_: choice)
+        forget_plans()
+
+    yield choose
+    forget_plans()
 
 
 class Query(NamedTuple):

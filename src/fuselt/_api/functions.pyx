@@ -137,7 +137,8 @@ def linear(x, weight, bias=None, *, activation=None, residual=None, out=None, ou
     bias : array, shape (N,) or (1, N), optional
     activation : str or tuple, optional
         "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "mish", "leaky_relu" or
-        ``("leaky_relu", slope)``; or "swiglu" or "geglu", which halve the result's width.
+        ``("leaky_relu", slope)``; or "swiglu", "geglu" or "geglu_tanh", which halve the
+        result's width.
     residual : array, optional
         Added after the activation. It broadcasts to the result.
     out : array, optional

@@ -31,7 +31,7 @@ _FORMULAS: dict[str | None, Callable[[Any, Array], Array]] = {
     "sigmoid": lambda xp, z: 1 / (1 + xp.exp(-z)),
     "tanh": lambda xp, z: xp.tanh(z),
 }
-_GATES = {"swiglu": "silu", "geglu": "gelu"}
+_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
 def expression(module: Any, erf: Any, activation: str | None) -> Callable[..., Array]:

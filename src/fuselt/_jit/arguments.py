@@ -73,6 +73,7 @@ class TensorMap:
     strides: tuple[int, ...]  # of the other axes, in bytes
     box: tuple[int, ...]
     swizzle_bytes: int  # 0, 32, 64 or 128
+    rounds_to_tf32: bool = False  # as it loads float32, which the tensor cores would truncate
 
     @classmethod
     def of(cls, view: View, box: tuple[int, ...], swizzle_bytes: int = 0) -> "TensorMap":

@@ -72,11 +72,11 @@ __forceinline__ float horner(float x, float highest, Lower... lower) {
 // in the result's type, times any other number of that type: up to 9 in float16, 13 in bfloat16.
 template <class T>
 __forceinline__ T normal_tail(T distance) {
-  if constexpr (!is_approximate<T>)
-    return T(0.5) * erfc(distance * T(0.70710678118654752440));
+  if constexpr (!is_approximate<T>) return T(0.5) * erfc(distance * T(0.70710678118654752440));
   else if constexpr (same<Result, f16>)
     return approximate_exp2(horner(distance, -1.53130020e-6f, 5.56167142e-5f, -8.85757967e-4f,
-                                   8.34859535e-3f, -5.36826588e-2f, -4.58687067e-1f, -1.15118265f, -1.f));
+                                   8.34859535e-3f, -5.36826588e-2f, -4.58687067e-1f, -1.15118265f,
+                                   -1.f));
   else
     return approximate_exp2(horner(distance, -1.42031715e-9f, 1.17384858e-7f, -4.10847619e-6f,
                                    8.10868079e-5f, -1.01663911e-3f, 8.70880681e-3f, -5.41916281e-2f,

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from fuselt._dtypes import DType
 from fuselt._jit.arguments import Extent, Matrix
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import add_kernel, elementwise_launch, vector_width
+from fuselt._problem.sizes import Size
 from fuselt._problem.views import View
 
 
@@ -34,6 +36,29 @@ def copy(builder: Builder, source: View, out: View, summary: str) -> None:
         writes=[out],
         summary=summary,
     )
+
+
+def aligned_copy(
+    builder: Builder,
+    name: str,
+    view: View,
+    dtype: DType,
+    shape: tuple[Size, ...] | None = None,
+    *,
+    column_major: bool,
+    may_share: bool = True,
+) -> View:
+    """Return a copy in scratch of a matrix or batch, each matrix padded with zeros to `shape`.
+
+    If it `may_share`, one matrix that the whole batch repeats is copied only once.
+    """
+    rows, columns = shape or view.shape[-2:]
+    is_shared = may_share and not any(view.strides[:-2])
+    source = view.without_repeats(keep=2) if is_shared else view
+    stored = (*source.shape[:-2], rows, columns)
+    duplicate = builder.scratch(stored, dtype, column_major=column_major)
+    copy(builder, source, duplicate, f"{name}, as {rows} x {columns} {dtype}")
+    return duplicate.broadcast((*view.shape[:-2], rows, columns)) if is_shared else duplicate
 
 
 def as_matrix(builder: Builder, view: View, name: str) -> View:

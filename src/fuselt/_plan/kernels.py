@@ -62,6 +62,7 @@ def add_product_kernel(
     constants: Mapping[str, Constant],
     arguments: Arguments,
     preamble: str = "",
+    compute_type: lt.ComputeType | None = None,
 ) -> None:
     """Add a kernel that does all of `problem`.
 
@@ -79,7 +80,7 @@ def add_product_kernel(
         summary=f"the product, with {epilogue}",
         formula=EpilogueFormula.of(epilogue, problem.accumulator, problem.out.dtype),
         preamble=preamble,
-        compute_type=full_compute_type(problem.accumulator),
+        compute_type=compute_type or full_compute_type(problem.accumulator),
     )
 
 

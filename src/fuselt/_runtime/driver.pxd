@@ -12,7 +12,7 @@ cdef int current_device() except -1
 cdef int allow_shared_memory(void* function, int size) except -1
 cdef int encode_tensor_map(
     void* destination, void* address, int itemsize, int rank, const uint64_t* sizes,
-    const uint64_t* strides, const uint32_t* box, int swizzle_bytes,
+    const uint64_t* strides, const uint32_t* box, int swizzle_bytes, bint rounds_to_tf32,
 ) except -1
 cdef int launch_kernel(
     void* function, const LaunchShape* shape, void* arguments, size_t stream, bint has_pdl

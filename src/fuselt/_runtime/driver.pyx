@@ -25,6 +25,7 @@ cdef enum:
     CLUSTER_DIMENSION = 4
     MAX_DYNAMIC_SHARED_BYTES = 8
     L2_PROMOTION_256_BYTES = 3
+    TFLOAT32 = 11
     PROGRAMMATIC_STREAM_SERIALIZATION = 6
     USER_OBJECT_NO_DESTRUCTOR_SYNC = 1
     GRAPH_USER_OBJECT_MOVE = 1
@@ -165,15 +166,15 @@ cdef int allow_shared_memory(void* function, int size) except -1:
 
 cdef int encode_tensor_map(
     void* destination, void* address, int itemsize, int rank, const uint64_t* sizes,
-    const uint64_t* strides, const uint32_t* box, int swizzle_bytes,
+    const uint64_t* strides, const uint32_t* box, int swizzle_bytes, bint rounds_to_tf32,
 ) except -1:
     """Write a CUtensorMap, with axes from the contiguous one outwards. Reads outside it give 0."""
     cdef uint32_t[5] every_element = [1, 1, 1, 1, 1]
     cdef int unsigned_type = itemsize // 2  # UINT8, UINT16, UINT32 and UINT64 are 0, 1, 2 and 4
     cdef int swizzle = min(swizzle_bytes // 32, 3)
     cdef int status = api.cuTensorMapEncodeTiled(
-        destination, unsigned_type, rank, address, sizes, strides, box, every_element, 0, swizzle,
-        L2_PROMOTION_256_BYTES, 0,
+        destination, TFLOAT32 if rounds_to_tf32 else unsigned_type, rank, address, sizes, strides,
+        box, every_element, 0, swizzle, L2_PROMOTION_256_BYTES, 0,
     )
     return check(status, "cuTensorMapEncodeTiled")
 

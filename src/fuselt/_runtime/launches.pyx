@@ -74,6 +74,7 @@ cdef class MapEncoder:
 
     cdef ArgumentWords unbound  # of the address, then the sizes from the contiguous axis outwards
     cdef int rank, itemsize, swizzle_bytes
+    cdef bint rounds_to_tf32
     cdef uint64_t strides[MAX_MAP_RANK]
     cdef uint32_t box[MAX_MAP_RANK]
     cdef int64_t latest[1 + MAX_MAP_RANK]
@@ -85,6 +86,7 @@ cdef class MapEncoder:
         assert self.rank <= MAX_MAP_RANK
         self.unbound = ArgumentWords((tensor_map.address, *reversed(tensor_map.shape)), slots)
         self.itemsize, self.swizzle_bytes = tensor_map.dtype.itemsize, tensor_map.swizzle_bytes
+        self.rounds_to_tf32 = tensor_map.rounds_to_tf32
         for axis, stride in enumerate(reversed(tensor_map.strides)):
             self.strides[axis] = stride
         for axis, size in enumerate(reversed(tensor_map.box)):
@@ -99,7 +101,7 @@ cdef class MapEncoder:
             return 0
         encode_tensor_map(
             destination, <void*>bound[0], self.itemsize, self.rank, <uint64_t*>&bound[1],
-            self.strides, self.box, self.swizzle_bytes,
+            self.strides, self.box, self.swizzle_bytes, self.rounds_to_tf32,
         )
         memcpy(self.latest, bound, size)
         memcpy(self.encoded, destination, sizeof(self.encoded))

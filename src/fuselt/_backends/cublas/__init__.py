@@ -66,8 +66,8 @@ class _LibraryBackend(Backend):
                 cut_in_half(builder, problem, axis, plan_again)
 
     def _plan_piece(self, builder: Builder, config: LibraryConfig, piece: Problem) -> None:
-        """Plan a piece. Unless the config fixes the padding, an earlier backend may take it."""
-        start = None if config.is_padded is None else self.name
+        """Plan a piece. Unless the config has settled how, an earlier backend may take it."""
+        start = None if config.is_padded is None and config.algorithm is None else self.name
         plan_piece(builder, piece, {**builder.choice, self.name: config}, start=start)
 
     def _emit_whole(self, builder: Builder, problem: Problem, config: LibraryConfig) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fuselt._backends.cublas.defects import INT32_LIMIT, SHARED_BATCH, WIDE_STRIDE
 from fuselt._backends.cublas.gemm import Layout
 from fuselt._dtypes import DType
-from fuselt._passes.copy import copy
+from fuselt._passes.copy import aligned_copy, copy
 from fuselt._plan.builder import Builder
 from fuselt._problem.sizes import Size, round_up, upper
 from fuselt._problem.views import VECTOR_BYTES, View, merged_stride
@@ -70,13 +70,15 @@ def library_matrix(builder: Builder, name: str, view: View, dtype: DType, form: 
         return usable
     if max(view.strides[-2:]) >= INT32_LIMIT:
         WIDE_STRIDE.record(builder)
-    is_shared = not (any(view.strides[:-2]) or needs_own_batches)
-    source, shape = view.without_repeats(keep=2) if is_shared else view, (form.rows, form.columns)
-    duplicate = builder.scratch(
-        (*source.shape[:-2], *shape), dtype, column_major=form.is_column_major
+    return aligned_copy(
+        builder,
+        name,
+        view,
+        dtype,
+        (form.rows, form.columns),
+        column_major=form.is_column_major,
+        may_share=not needs_own_batches,
     )
-    copy(builder, source, duplicate, f"{name}, as {form.rows} x {form.columns} {dtype}")
-    return duplicate.broadcast((*view.shape[:-2], *shape)) if is_shared else duplicate
 
 
 def library_vector(builder: Builder, name: str, view: View, dtype: DType, length: Size) -> View:

@@ -27,7 +27,8 @@ __forceinline__ void load_stage(const Arguments& p, const Tile& tile, int k, u32
   for (int half = cluster_rank(); half < 2; half += cluster_size()) {
     if constexpr (B_IS_K_MAJOR) {
       int row = half * (BRANCHES == 2 ? int(p.extent.columns) : TILE_N / 2);
-      load_box_for_cluster(stage + A_BYTES + half * B_BYTES / 2, p.b, tile.at(k, tile.column + row), full);
+      load_box_for_cluster(stage + A_BYTES + half * B_BYTES / 2, p.b, tile.at(k, tile.column + row),
+                           full);
     } else {
 #pragma unroll
       for (int slab = 0; slab < TILE_N / SLAB; ++slab)
@@ -39,15 +40,7 @@ __forceinline__ void load_stage(const Arguments& p, const Tile& tile, int k, u32
 
 __forceinline__ void produce(const Arguments& p, const Scheduler& scheduler, Tile tile) {
   Ring ring(0);
-  if constexpr (EXP & 2) {
-    if (A_IS_K_MAJOR && B_IS_K_MAJOR && scheduler.has_turn(0))
-      for (int k = 0; k < min(int(p.k), (EXP & 64 ? 1 : STAGES) * TILE_K); k += TILE_K) {
-        if (EXP & 64) prefetch_box(p.a, tile.at(k, tile.row));
-        for (int half = 0; half < 2; ++half)
-          prefetch_box(p.b, tile.at(k, tile.column + half * (BRANCHES == 2 ? int(p.extent.columns) : TILE_N / 2)));
-      }
-  }
-  pdl_wait();
+  wait_for_previous_kernel();
   for (int turn = 0; scheduler.has_turn(turn); tile = scheduler.tile(++turn)) {
     for (int k = 0; k < int(p.k); k += TILE_K, ring.advance()) {
       ring.wait_until_empty();
@@ -83,21 +76,19 @@ __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Til
   int warpgroup = warp / 4, first_slab = PINGPONG ? 0 : warpgroup * SLABS;
   Staging staging(warp);
   int turn = PINGPONG ? warpgroup : 0;
-  pdl_wait();
+  wait_for_previous_kernel();
   for (; scheduler.has_turn(turn); tile = scheduler.tile(turn += PINGPONG ? 2 : 1)) {
     tile.row += first_slab * SLAB + warp % 4 * PATCH_ROWS;
     RowVectors vectors = prefetch_epilogue(p, tile);
     Accumulators sums;
     multiply(p, scheduler, turn, first_slab, sums);
-    if (EXP & 1 && !scheduler.has_turn(turn + 1)) asm volatile("griddepcontrol.launch_dependents;");
     apply_tile_epilogue(p, tile, vectors, staging, sums);
   }
   staging.drain();
 }
 
-KERNEL(Arguments p, RESIDENT_BLOCKS) {
+KERNEL(Arguments p, 1) {
   int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
-  if (!(EXP & 1) && EXP & 8) asm volatile("griddepcontrol.launch_dependents;");
   if (warp == CONSUMER_WARPS && is_elected()) {
     prefetch_map(p.a);
     prefetch_map(p.b);
@@ -112,10 +103,10 @@ KERNEL(Arguments p, RESIDENT_BLOCKS) {
   else __syncthreads();
 
   if (warp >= CONSUMER_WARPS) {
-    if constexpr (THREADS == 384) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (warp == CONSUMER_WARPS && is_elected()) produce(p, scheduler, first);
   } else {
-    if constexpr (THREADS == 384) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     consume(p, scheduler, first, warp);
   }
 }

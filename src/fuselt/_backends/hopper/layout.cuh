@@ -19,8 +19,7 @@ constexpr int PATCH_BYTES = PATCH_ROWS * PATCH_ROW_BYTES;
 using Accumulators = float[SLABS][TILE_N / 2];
 
 // The warpgroups share 504 registers for each lane.
-constexpr int PRODUCER_REGISTERS = sizeof(Accumulators) / 4 > 128 ? 24 : 40;
-constexpr int CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS) / 2;
+constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
 
 constexpr int PATCHES_OFFSET = STAGES * STAGE_BYTES;
 constexpr int BARRIERS_OFFSET = PATCHES_OFFSET + CONSUMER_WARPS * PATCH_BUFFERS * PATCH_BYTES;
@@ -42,8 +41,3 @@ __forceinline__ bool is_elected() {
 
 __forceinline__ int cluster_size() { return __clusterSizeInBlocks(); }
 __forceinline__ int cluster_rank() { return __clusterRelativeBlockRank(); }
-
-__forceinline__ void pdl_wait() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (!(EXP & 9)) asm volatile("griddepcontrol.launch_dependents;");
-}

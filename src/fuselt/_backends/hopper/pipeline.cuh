@@ -12,7 +12,9 @@ class Ring {
   static __forceinline__ void wait(u32 barrier, u32 phase) {
     asm volatile(
         "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-        "@!done bra AGAIN;}" ::"r"(barrier), "r"(phase) : "memory");
+        "@!done bra AGAIN;}" ::"r"(barrier),
+        "r"(phase)
+        : "memory");
   }
 
  public:
@@ -23,8 +25,10 @@ class Ring {
     int readers = (PINGPONG ? CONSUMER_WARPS / 2 : CONSUMER_WARPS) * cluster_size();
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage)
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], %2;"
-                   ::"r"(Ring(stage).full_barrier()), "r"(Ring(stage).empty_barrier()), "r"(readers));
+      asm volatile(
+          "mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], %2;" ::"r"(
+              Ring(stage).full_barrier()),
+          "r"(Ring(stage).empty_barrier()), "r"(readers));
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
@@ -39,14 +43,19 @@ class Ring {
   __forceinline__ void wait_until_empty() const { wait(empty_barrier(), phase ^ 1); }
 
   __forceinline__ void expect_bytes() const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full_barrier()), "n"(STAGE_BYTES) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full_barrier()),
+                 "n"(STAGE_BYTES)
+                 : "memory");
   }
 
   // Lane r tells block r of the cluster that this warp has finished reading the stage.
   __forceinline__ void release() const {
     if (lane() < cluster_size())
-      asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-                   "mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(empty_barrier()), "r"(lane()) : "memory");
+      asm volatile(
+          "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+          "mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(empty_barrier()),
+          "r"(lane())
+          : "memory");
   }
 };
 

@@ -37,7 +37,8 @@ class Scheduler {
     u32 top = in_matrix / (band_height * across) * band_height, in_band = in_matrix - top * across;
     u32 height = max(1u, min(band_height, down - top));
     u32 outer_batch = BATCH_AXES > 1 ? batch / inner_batches : 0;
-    return {int((top + in_band % height) * TILE_M), int(in_band / height * RESULT_N),
+    return {int((top + in_band % height) * TILE_M),
+            int(in_band / height * RESULT_N),
             {int(outer_batch), int(batch - outer_batch * inner_batches)}};
   }
 };

@@ -35,7 +35,8 @@ class Staging {
       if constexpr (is_half<Result>) {
         u32 row = shared_address(buffer + swizzled(lane() % 16, 32 * i + lane() / 16 * 16));
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-                     "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
+                     "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
+                     : "memory");
       } else {
         char* pair = shared_memory + buffer + swizzled(lane() / 4, 32 * i + lane() % 4 * 8);
         *reinterpret_cast<uint2*>(pair) = {word.x, word.y};

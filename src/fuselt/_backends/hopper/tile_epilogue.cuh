@@ -1,8 +1,8 @@
 // The epilogue's loads and stores for wgmma's accumulators. Its arithmetic is `evaluate_epilogue`.
 //
 // Each warp takes its own rows through it a patch at a time, so it needs no wider barrier.
-// ROW_VECTORS has a bit for each operand whose rows are all the same, such as a bias. ALIGNED speaks
-// of the other inputs.
+// ROW_VECTORS has a bit for each operand whose rows are all the same, such as a bias. ALIGNED
+// speaks of the other inputs.
 
 #include "scheduler.cuh"
 #include "staging.cuh"
@@ -70,7 +70,8 @@ struct Prefetcher {
 #pragma unroll
         for (int offset = 0; offset < RESULT_N; offset += 128 / sizeof(T))
           if (tile.column + offset < columns)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(&element<T>(matrix, row, branch * columns + tile.column + offset)));
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(
+                &element<T>(matrix, row, branch * columns + tile.column + offset)));
     }
     return {};
   }
@@ -124,7 +125,8 @@ struct PatchMemory {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         int row = g + 8 * half, column = 8 * j + 2 * t;
-        if constexpr (ALIGNED && sizeof(T) == 2) {  // a pair at a time would waste half of each sector
+        if constexpr (ALIGNED &&
+                      sizeof(T) == 2) {  // a pair at a time would waste half of each sector
           if (j % 4 != 0) continue;
           auto words = bit_cast<Vector<u32, 4>>(fetch<T, 8>(matrix, branch, row, 8 * (j + t)));
           transpose_in_quad(words.at);
@@ -136,7 +138,8 @@ struct PatchMemory {
         } else {
 #pragma unroll
           for (int i = 0; i < 2; ++i)
-            pairs[j][half].at[i] = convert<Result>(fetch<T, 1>(matrix, branch, row, column + i).at[0]);
+            pairs[j][half].at[i] =
+                convert<Result>(fetch<T, 1>(matrix, branch, row, column + i).at[0]);
         }
       }
     }
@@ -144,20 +147,24 @@ struct PatchMemory {
   }
 
   template <OperandName OPERAND>
-  __forceinline__ void store(const Matrix& matrix, int branch, const Fragment<Result>& values) const {
+  __forceinline__ void store(const Matrix& matrix, int branch,
+                             const Fragment<Result>& values) const {
     int buffer = staging.put(values);
     if constexpr (STORES_BY_TMA) {
       const TensorMap& map = p.stores[OPERAND == OperandName::out ? 0 : 1 + branch];
-      if (is_elected()) store_box(shared_address(buffer), map, tile.at(tile.column + right, tile.row + down));
+      if (is_elected())
+        store_box(shared_address(buffer), map, tile.at(tile.column + right, tile.row + down));
     } else {
       char* to = address(matrix, branch, 0, lane());
 #pragma unroll
       for (int row = 0; row < PATCH_ROWS; ++row, to += matrix.row_stride)
 #pragma unroll
         for (int column = 0; column < PATCH_COLUMNS; column += 32) {
-          const char* from = shared_memory + buffer + swizzled(row, (column + lane()) * sizeof(Result));
-          if (row < rows_left() && column + lane() < columns_left() && !(EXP & 16 && p.k > 0))
-            *reinterpret_cast<Result*>(to + column * matrix.column_stride) = *reinterpret_cast<const Result*>(from);
+          const char* from =
+              shared_memory + buffer + swizzled(row, (column + lane()) * sizeof(Result));
+          if (row < rows_left() && column + lane() < columns_left())
+            *reinterpret_cast<Result*>(to + column * matrix.column_stride) =
+                *reinterpret_cast<const Result*>(from);
         }
     }
   }
@@ -178,7 +185,8 @@ struct PatchMemory {
         bits |= __shfl_xor_sync(~0u, bits, 1);
         bits |= __shfl_xor_sync(~0u, bits, 2);
         if (g + 8 * half < rows_left() && column + 8 * t < columns_left())
-          element<unsigned char>(matrix, row_of(tile, down + g + 8 * half), (tile.column + right + column) / 8 + t) = bits >> 8 * t;
+          element<unsigned char>(matrix, row_of(tile, down + g + 8 * half),
+                                 (tile.column + right + column) / 8 + t) = bits >> 8 * t;
       }
   }
 };
@@ -209,6 +217,7 @@ __forceinline__ void apply_tile_epilogue(const Arguments& p, const Tile& tile,
 #pragma unroll
         for (int i = 0; i < FRAGMENT; ++i)
           products[branch].at[i] = sums[slab][(branch * RESULT_N + right) / 2 + i];
-      evaluate_epilogue(p.epilogue, PatchMemory{p, tile, vectors, staging, slab * SLAB, right}, products);
+      evaluate_epilogue(p.epilogue, PatchMemory{p, tile, vectors, staging, slab * SLAB, right},
+                        products);
     }
 }

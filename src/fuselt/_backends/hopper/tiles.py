@@ -1,25 +1,14 @@
-"""The tiles, and how each shares out a block's shared memory. See layout.cuh."""
+"""The tiles, and how each shares out a block's shared memory. layout.cuh has the same sums."""
 
 from typing import NamedTuple
 
 SLAB = 64
-SWIZZLE_BYTES = 128
+SWIZZLE_BYTES = 128  # of K, in one stage
 PATCH_ROWS = 16
 _CONSUMER_WARPS = 8
 _SHARED_BYTES = 227 << 10  # the most that a block can have
-_BARRIER_BYTES = 256
-_MOST_STAGES = 12
-
-
-class HopperConfig(NamedTuple):
-    """What is None is left to the cost model."""
-
-    tile: str | None = None
-    cluster: int | None = None
-    band: int | None = None
-    exp: int = 0
-    stages: int = 0
-    patch: int = 0
+_MOST_STAGES = 16
+_BARRIER_BYTES = 16 * _MOST_STAGES
 
 
 class Tile(NamedTuple):
@@ -27,10 +16,24 @@ class Tile(NamedTuple):
 
     m: int
     n: int
-    is_pingpong: bool
+    is_pingpong: bool  # else the two consumer warpgroups cooperate on each tile
+
+    @property
+    def sums_per_thread(self) -> int:
+        """The registers that its accumulators take."""
+        return self.m * self.n // (128 if self.is_pingpong else 256)
 
     def __str__(self) -> str:
         return f"{'pingpong' if self.is_pingpong else 'cooperative'} {self.m}x{self.n}"
+
+
+_PINGPONG = {64: (32, 64, 96, 128, 192, 256), 128: (64, 96, 128, 160, 192), 256: (64,)}
+_COOPERATIVE = {128: (32, 64, 96, 128, 160, 192, 224, 256), 256: (128,)}
+TILES = {
+    str(tile): tile
+    for is_pingpong, sizes in ((True, _PINGPONG), (False, _COOPERATIVE))
+    for tile in (Tile(m, n, is_pingpong) for m, widths in sizes.items() for n in widths)
+}
 
 
 class SharedMemory(NamedTuple):
@@ -41,11 +44,11 @@ class SharedMemory(NamedTuple):
     total_bytes: int
 
     @classmethod
-    def of(cls, tile: Tile, patch_row_bytes: int, config) -> "SharedMemory":
+    def of(cls, tile: Tile, patch_row_bytes: int) -> "SharedMemory":
         """Take as many stages as fit beside one buffer, then a second buffer if that fits."""
         stage = (tile.m + tile.n) * SWIZZLE_BYTES
         buffer = _CONSUMER_WARPS * PATCH_ROWS * patch_row_bytes
-        room = ((113 << 10) if config.exp & 32 else _SHARED_BYTES) - _BARRIER_BYTES
-        stages = config.stages or min((room - buffer) // stage, _MOST_STAGES)
+        room = _SHARED_BYTES - _BARRIER_BYTES
+        stages = min((room - buffer) // stage, _MOST_STAGES)
         buffers = min((room - stages * stage) // buffer, 2)
         return cls(stages, buffers, stages * stage + buffers * buffer + _BARRIER_BYTES)

@@ -3,7 +3,8 @@
 
 #include "layout.cuh"
 
-// A box's first element. Every map has four axes: the contiguous one, the other, and two batch axes.
+// A box's first element. Every map has four axes: the contiguous one, the other, and two batch
+// axes.
 struct Coordinates {
   int inner, outer, batch[2];
 };
@@ -14,16 +15,13 @@ __forceinline__ void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// Bring a box to L2. That is safe whatever the previous kernel is still writing.
-__forceinline__ void prefetch_box(const TensorMap& map, Coordinates at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::BOX(map, at));
-}
-
 // Start a copy to shared memory, whose bytes count towards `barrier`.
 __forceinline__ void load_box(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%5], [%0, {%1, %2, %3, %4}], [%6];" ::BOX(map, at), "r"(to), "r"(barrier) : "memory");
+      " [%5], [%0, {%1, %2, %3, %4}], [%6];" ::BOX(map, at),
+      "r"(to), "r"(barrier)
+      : "memory");
 }
 
 // The same, to that address and barrier in every block of the cluster.
@@ -32,19 +30,18 @@ __forceinline__ void load_box_for_cluster(u32 to, const TensorMap& map, Coordina
   if (cluster_size() == 1) return load_box(to, map, at, barrier);
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%5], [%0, {%1, %2, %3, %4}], [%6], 3;" ::BOX(map, at), "r"(to), "r"(barrier) : "memory");
+      ".multicast::cluster [%5], [%0, {%1, %2, %3, %4}], [%6], 3;" ::BOX(map, at),
+      "r"(to), "r"(barrier)
+      : "memory");
 }
 
 // Start a copy from shared memory.
 __forceinline__ void store_box(u32 from, const TensorMap& map, Coordinates at) {
-  if (EXP & 4)
-    asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], [%5], %6;"
-      "cp.async.bulk.commit_group;" ::BOX(map, at), "r"(from), "l"(0x12F0000000000000ull) : "memory");
-  else
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-      "cp.async.bulk.commit_group;" ::BOX(map, at), "r"(from) : "memory");
+      "cp.async.bulk.commit_group;" ::BOX(map, at),
+      "r"(from)
+      : "memory");
 }
 
 // Wait until all but the latest `PENDING` of this thread's stores have read their shared memory.
@@ -54,6 +51,8 @@ __forceinline__ void wait_for_stores() {
 }
 
 // Let TMA see what this thread has written to shared memory.
-__forceinline__ void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__forceinline__ void fence_for_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 #undef BOX

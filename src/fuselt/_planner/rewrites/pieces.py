@@ -68,6 +68,7 @@ def _can_accumulate_in_out(problem: Problem) -> bool:
     epilogue = problem.epilogue
     return (
         problem.out.dtype == problem.accumulator
+        and not problem.activation.gated
         and problem.out != epilogue.array("residual")
         and not epilogue.is_scaled
     )

@@ -1,0 +1,86 @@
+"""Which arrays the copy engine (TMA) can address, and copies of the matrices that it cannot."""
+
+from typing import NamedTuple
+
+from fuselt._dtypes import HALVES
+from fuselt._passes.copy import aligned_copy
+from fuselt._plan.builder import Builder
+from fuselt._plan.kernels import all_aligned
+from fuselt._problem.epilogue import role_of
+from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import static, upper
+from fuselt._problem.views import VECTOR_BYTES, View
+
+_STRIDE_LIMIT = 1 << 40
+
+
+class Form(NamedTuple):
+    """How the kernel gets one matrix."""
+
+    is_k_major: bool  # else memory runs along M or N
+    is_copied: bool
+
+
+def _is_addressable(view: View) -> bool:
+    strides = view.broadcast(view.shape).strides[:-1]
+    is_aligned = view.has_contiguous_rows and view.alignment() == VECTOR_BYTES
+    return is_aligned and all(0 <= stride < _STRIDE_LIMIT for stride in strides)
+
+
+def _form_of(view: View, problem: Problem, *, must_be_k_major: bool) -> Form:
+    has_type = view.dtype == problem.dtype
+    if has_type and _is_addressable(view):
+        return Form(is_k_major=True, is_copied=False)
+    if must_be_k_major:
+        return Form(is_k_major=True, is_copied=True)
+    if has_type and _is_addressable(view.transposed()):
+        return Form(is_k_major=False, is_copied=False)
+    return Form(is_k_major=not view.prefers_column_major, is_copied=True)
+
+
+def forms_of(problem: Problem) -> tuple[Form, Form]:
+    """Return the forms of `a` and `b`."""
+    is_tf32 = problem.dtype not in HALVES  # wgmma transposes only half types
+    # A box must start on a 16-byte boundary, in the second half of a gated weight too.
+    splits_a_vector = problem.activation.gated and upper(problem.out.shape[-1]) % 8 != 0
+    return (
+        _form_of(problem.a, problem, must_be_k_major=is_tf32),
+        _form_of(problem.b, problem, must_be_k_major=is_tf32 or splits_a_vector),
+    )
+
+
+def with_addressable_matrices(builder: Builder, problem: Problem) -> Problem:
+    """Copy those that need it. Only their strides grow, since TMA reads zeros past an edge."""
+
+    def addressable(name: str, view: View, form: Form) -> View:
+        if not form.is_copied:
+            return view
+        builder.note("a matrix is copied to a type and alignment that the copy engine can read")
+        return aligned_copy(builder, name, view, problem.dtype, column_major=not form.is_k_major)
+
+    a_form, b_form = forms_of(problem)
+    b = addressable("the weight", problem.b, b_form)
+    if a_form.is_copied:
+        builder.require_room()  # for pieces of `a` that are worth a launch
+    return problem.with_views(a=addressable("x", problem.a, a_form), b=b)
+
+
+def tma_outputs(problem: Problem) -> list[View]:
+    """Return `out`, then each branch of a saved `z`; or nothing, unless TMA can write them all."""
+    views = [problem.out]
+    if z := problem.epilogue.array("saved_z"):
+        width = static(problem.out.shape[-1])
+        views += (
+            z.sliced(-1, start, start + width) for start in range(0, static(problem.n), width)
+        )
+    has_whole_vectors = all_aligned(views, VECTOR_BYTES // problem.out.dtype.itemsize)
+    return views if has_whole_vectors and all(map(_is_addressable, views)) else []
+
+
+def addends(problem: Problem) -> tuple[dict[str, View], dict[str, View]]:
+    """Return the epilogue's inputs: those whose rows are all the same, and the others."""
+    inputs = [(name, v) for name, v in problem.epilogue.arrays() if not role_of(name).is_output]
+    return (
+        {name: view for name, view in inputs if view.strides[-2] == 0},
+        {name: view for name, view in inputs if view.strides[-2] != 0},
+    )
