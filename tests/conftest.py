@@ -99,6 +99,18 @@ def pytest_runtest_setup(item):
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """`hopper` takes only some types and GPUs, so a test of every backend may not apply to it."""
+    try:
+        return (yield)
+    except fuselt.UnsupportedError as error:
+        is_declined = str(error).startswith("backend='hopper' ")
+        if is_declined and getattr(item, "funcargs", {}).get("backend") == Backend("hopper"):
+            pytest.skip(str(error))
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """A kernel's fault fails every later CUDA call, so remember which test met it first."""
     report = yield

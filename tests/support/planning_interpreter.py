@@ -6,6 +6,7 @@ operand or in the scratch, and every promise that a step makes to its kernel or 
 """
 
 import ctypes
+import dataclasses
 import struct
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from fuselt import lt
-from fuselt._jit.arguments import linear_form
+from fuselt._jit.arguments import TensorMap, linear_form
 from fuselt._plan.steps import KernelStep
 from fuselt._problem.activations import IDENTITY
 from fuselt._problem.variables import SCRATCH, Double
@@ -63,6 +64,9 @@ class Machine:
             return SimpleNamespace(**{name: self.bound(each) for name, each in argument.items()})
         if isinstance(argument, tuple):
             return getattr(argument, "_make", tuple)(map(self.bound, argument))
+        if isinstance(argument, TensorMap):
+            address, shape = self.bound((argument.address, argument.shape))
+            return dataclasses.replace(argument, address=address, shape=shape)
         constant, terms = linear_form(argument)
         bits = constant + sum(factor * self.variables[name] for name, factor in terms)
         is_double = isinstance(argument, float | Double)
@@ -245,6 +249,41 @@ class _Kernel:
     def small_k_mma(self):
         assert self.p.k <= 32 * self.k.K_STEPS
         self._epilogue(self._multiply(self.p.a, self.p.b, self.p.k, [self.k.Source] * 2))
+
+    def _tensor(self, tensor_map):
+        """Return what a map describes, with the extent's batch axes, if the driver would take it."""
+        address, dtype, shape, strides, box, swizzle, _ = dataclasses.astuple(tensor_map)
+        assert not any(n % 16 or n < 0 for n in (address, *strides)), "TMA cannot address it"
+        assert max(box) <= 256
+        assert box[-1] * dtype.itemsize == swizzle <= 128
+        array = self.machine.array(address, shape, (*strides, dtype.itemsize), dtype)
+        return array.reshape(*self.extent.batch_shape, *shape[-2:])
+
+    def hopper(self):
+        p, k, shape = self.p, self.k, self.step.shape
+        assert shape.grid[0] % shape.cluster[0] == p.band_height % shape.cluster[0] == 0
+        assert shape.shared_bytes <= 227 << 10
+        assert p.a.dtype == p.b.dtype == k.Source
+        assert p.a.rounds_to_tf32 == p.b.rounds_to_tf32 == (k.Source == float32)
+        a = self._tensor(p.a) if k.A_IS_K_MAJOR else self._tensor(p.a).mT
+        b = self._tensor(p.b) if k.B_IS_K_MAJOR else self._tensor(p.b).mT
+        assert (a.shape[-2:], b.shape[-2:]) == ((self.extent.rows, p.k), (self.z_columns, p.k))
+        assert k.B_IS_K_MAJOR or not self.activation.gated or self.extent.columns % 8 == 0
+        for index, (name, dtype) in enumerate(self.formula.operands):
+            matrix = getattr(p.epilogue, name)
+            if k.ROW_VECTORS >> index & 1:
+                assert matrix.row_stride == 0
+            elif name in ("c", "residual"):
+                self._view(matrix, dtype)  # checks what ALIGNED promises
+        if k.STORES_BY_TMA:
+            width = self.extent.columns * self.formula.result.itemsize
+            starts = [p.epilogue.out.data]
+            if z := getattr(p.epilogue, "saved_z", None):
+                starts += (z.data + branch * width for branch in range(self.activation.branches))
+            assert [each.address for each in p.stores] == starts
+            assert {each.shape[-2:] for each in p.stores} == {self.extent[:2]}
+            assert not any(n % 16 for each in p.stores for n in (each.address, *each.strides))
+        self._epilogue(widen(a) @ widen(b).mT, in_vectors=False)
 
     def apply_epilogue(self):
         if self.k.HAS_PRODUCT:

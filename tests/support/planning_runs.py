@@ -13,8 +13,11 @@ from hypothesis import strategies as st
 
 from fuselt import lt
 from fuselt._api import layer
+from fuselt._backends import hopper
 from fuselt._backends.cublas import defects, interleaving, layouts, limits, padding
 from fuselt._backends.cublas.config import LibraryConfig
+from fuselt._backends.hopper import HopperConfig
+from fuselt._backends.hopper.tiles import TILES
 from fuselt._dispatch import dispatcher
 from fuselt._dispatch.checked import ROWS
 from fuselt._dispatch.operands import by_name
@@ -44,6 +47,7 @@ SHRINKINGS = {
     "scratch": [
         (builder, "SCRATCH_FLOOR", SMALL_SCRATCH),
         (limits, "SCRATCH_FLOOR", SMALL_SCRATCH),
+        (hopper, "SCRATCH_FLOOR", SMALL_SCRATCH),
         (builder, "_LEAST_ROOM", SMALL_SCRATCH // 8),
     ],
     "limits": [
@@ -51,6 +55,7 @@ SHRINKINGS = {
         (limits, "MAX_M_OR_N", 64),
         (limits, "MAX_K", 128),
         (limits, "_FEW_LAUNCHES", 2),
+        (hopper, "_MOST_INDICES", 128),
         *((module, "INT32_LIMIT", 1 << 14) for module in (limits, layouts, defects)),
     ],
 }
@@ -124,6 +129,8 @@ def _execute(plan, operation, arrays, scalars):
 
 
 def _draw_choice(random):
+    if random.random() < 0.3:
+        return {"hopper": HopperConfig(random.choice([None, *TILES]), random.choice([1, 2]))}
     is_padded, is_skinny = random.choice([(None, 0), (True, 0), (True, 0), (False, 0), (None, 1)])
     config = LibraryConfig(is_padded, fuses_activation=random.random() < 0.8)
     library = {} if config == LibraryConfig() else {"cublaslt": config}
