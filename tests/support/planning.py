@@ -27,13 +27,13 @@ from support.data import float16, float32
 from support.gpu import cupy
 
 LIBRARY = (13, 1, 0)
-TURING = Target("Tesla T4", (7, 5), 40, LIBRARY, 1590, 0.32e6)
-AMPERE = Target("A100", (8, 0), 108, LIBRARY, 1410, 2.0e6)
-ADA = Target("L40S", (8, 9), 142, LIBRARY, 2520, 0.86e6)
-RTX_4090 = Target("GeForce RTX 4090", (8, 9), 128, LIBRARY, 2520, 1.0e6)
-HOPPER = Target("H100", (9, 0), 132, LIBRARY, 1980, 3.35e6)
-BLACKWELL = Target("B200", (10, 0), 148, (13, 7, 0), 1965, 7.7e6)
-RTX_5090 = Target("GeForce RTX 5090", (12, 0), 170, LIBRARY, 2410, 1.8e6)
+TURING = Target("Tesla T4", (7, 5), 40, LIBRARY, 1590, 0.32e6, 4 << 20)
+AMPERE = Target("A100", (8, 0), 108, LIBRARY, 1410, 2.0e6, 40 << 20)
+ADA = Target("L40S", (8, 9), 142, LIBRARY, 2520, 0.86e6, 96 << 20)
+RTX_4090 = Target("GeForce RTX 4090", (8, 9), 128, LIBRARY, 2520, 1.0e6, 72 << 20)
+HOPPER = Target("H100", (9, 0), 132, LIBRARY, 1980, 3.35e6, 50 << 20)
+BLACKWELL = Target("B200", (10, 0), 148, (13, 7, 0), 1965, 7.7e6, 126 << 20)
+RTX_5090 = Target("GeForce RTX 5090", (12, 0), 170, LIBRARY, 2410, 1.8e6, 96 << 20)
 
 # Tuned choices.
 PADDED = {"cublaslt": LibraryConfig(is_padded=True)}

@@ -43,7 +43,7 @@ def aligned_copy(
     name: str,
     view: View,
     dtype: DType,
-    shape: tuple[Size, ...] | None = None,
+    shape: tuple[Size, Size],
     *,
     column_major: bool,
     may_share: bool = True,
@@ -52,7 +52,7 @@ def aligned_copy(
 
     If it `may_share`, one matrix that the whole batch repeats is copied only once.
     """
-    rows, columns = shape or view.shape[-2:]
+    rows, columns = shape
     is_shared = may_share and not any(view.strides[:-2])
     source = view.without_repeats(keep=2) if is_shared else view
     stored = (*source.shape[:-2], rows, columns)

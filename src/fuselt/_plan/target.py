@@ -30,6 +30,7 @@ class Target(NamedTuple):
     cublas_version: tuple[int, int, int]
     clock_mhz: float
     peak_bytes_per_us: float
+    l2_bytes: int
     gpus: int = 1  # that this process can see
     is_mps_share: bool = False  # MPS limits this process to a part of the GPU
 

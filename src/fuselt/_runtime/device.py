@@ -35,6 +35,7 @@ def current_target() -> Target:
         lt.version(),
         clock_mhz=attributes["ClockRate"] / 1000,
         peak_bytes_per_us=bandwidth or _SHARED_MEMORY_BYTES_PER_US,
+        l2_bytes=attributes["L2CacheSize"],
         gpus=cupy.cuda.runtime.getDeviceCount(),
         is_mps_share=os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "") not in ("", "100"),
     )
@@ -47,7 +48,6 @@ class Device:
         import cupy
 
         self.target = current_target()
-        self.l2_bytes: int = cupy.cuda.Device().attributes["L2CacheSize"]
         self.has_pdl: bool = (  # see launch.cuh
             self.target.capability >= (9, 0) and cupy.cuda.runtime.driverGetVersion() >= _PDL_DRIVER
         )

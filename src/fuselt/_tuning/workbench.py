@@ -65,7 +65,7 @@ class Workbench:
         self._memory: dict[str, Any] = {}
         self._fill(is_exact=False)
         weights = buffer_bytes(problem.b)
-        copies = min(ceil_div(2 * device.l2_bytes, weights), _MOST_COPIES)
+        copies = min(ceil_div(2 * device.target.l2_bytes, weights), _MOST_COPIES)
         self._weights = [self._memory["b"]]
         if upper(problem.m) <= _COLD_ROWS:
             self._weights += [cupy.cuda.alloc(weights) for _ in range(copies - 1)]

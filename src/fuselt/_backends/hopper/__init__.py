@@ -16,7 +16,7 @@ from fuselt._planner.rewrites import bf16x3
 from fuselt._planner.rewrites.batches import simplify_batches
 from fuselt._planner.rewrites.pieces import cut_in_half, largest_batch_axis
 from fuselt._problem.problem import Axis, Problem
-from fuselt._problem.sizes import upper
+from fuselt._problem.sizes import round_up, upper
 
 _MOST_INDICES = 1 << 30  # of rows, columns, terms and tiles, which the kernel counts in 32 bits
 _TUNED_TILES = 4
@@ -35,7 +35,7 @@ def _is_split(context: Context, problem: Problem) -> bool:
 
 def _weight_scratch_bytes(context: Context, problem: Problem) -> int:
     """Return what one matrix of `b` takes as a copy or as parts, whoever holds those."""
-    _, n, k = problem.max_mnk
+    n, k = (round_up(size, 64) for size in problem.max_mnk[1:])  # with the most padding
     if _is_split(context, problem):
         return 6 * n * k
     return forms_of(problem)[1].is_copied * n * k * problem.dtype.itemsize

@@ -11,45 +11,55 @@
 #include "tile_epilogue.cuh"
 #include "wgmma.cuh"
 
-// Start the copies for one stage. `k` is its first term.
-__forceinline__ void load_stage(const Arguments& p, const Tile& tile, int k, u32 stage, u32 full) {
+// Start the copies for one stage, whose first term is `k`. Each block of a cluster loads its share
+// of `b` for all of them.
+template <int CLUSTER>
+__forceinline__ void load_stage(const Arguments& p, const Tile& tile, int k, int rank, Ring ring) {
+  u32 a = ring.stage_address(), b = a + A_BYTES, full = ring.full_barrier();
   if constexpr (A_IS_K_MAJOR) {
-    load_box(stage, p.a, tile.at(k, tile.row), full);
+    load_box<1>(a, p.a, tile.at(k, tile.row), full);
   } else {
 #pragma unroll
     for (int slab = 0; slab < TILE_M / SLAB; ++slab)
-      load_box(stage + slab * SLAB_BYTES, p.a, tile.at(tile.row + slab * SLAB, k), full);
+      load_box<1>(a + slab * SLAB_BYTES, p.a, tile.at(tile.row + slab * SLAB, k), full);
   }
-  // `b` comes in halves, so that each block of a cluster can load one for both.
-  auto b_row = [&](int row) {
+  // Under a gated activation, the second half of a tile's rows of `b` are the second branch's.
+  auto row_of_b = [&](int row) {
     return tile.column + row % RESULT_N + row / RESULT_N * int(p.extent.columns);
   };
-  for (int half = cluster_rank(); half < 2; half += cluster_size()) {
-    if constexpr (B_IS_K_MAJOR) {
-      int row = half * (BRANCHES == 2 ? int(p.extent.columns) : TILE_N / 2);
-      load_box_for_cluster(stage + A_BYTES + half * B_BYTES / 2, p.b, tile.at(k, tile.column + row),
-                           full);
-    } else {
+  if constexpr (B_IS_K_MAJOR) {
+    constexpr int BOXES = BRANCHES > CLUSTER ? BRANCHES : CLUSTER;
 #pragma unroll
-      for (int slab = 0; slab < TILE_N / SLAB; ++slab)
-        load_box_for_cluster(stage + A_BYTES + slab * SLAB_BYTES + half * SLAB_BYTES / 2, p.b,
-                             tile.at(b_row(slab * SLAB), k + half * TILE_K / 2), full);
+    for (int i = 0; i < BOXES / CLUSTER; ++i) {
+      int box = i + rank;
+      load_box<CLUSTER>(b + box * (B_BYTES / BOXES), p.b,
+                        tile.at(k, row_of_b(box * (TILE_N / BOXES))), full);
     }
+  } else {
+#pragma unroll
+    for (int slab = 0; slab < TILE_N / SLAB; ++slab)
+      load_box<CLUSTER>(b + slab * SLAB_BYTES + rank * (SLAB_BYTES / CLUSTER), p.b,
+                        tile.at(row_of_b(slab * SLAB), k + rank * (TILE_K / CLUSTER)), full);
   }
 }
 
+// With small tiles this loop sets the pace, so it has a version for each size of cluster.
+template <int CLUSTER>
 __forceinline__ void produce(const Arguments& p, const Scheduler& scheduler, Tile tile) {
+  int rank = CLUSTER > 1 ? cluster_rank() : 0;
   Ring ring(0);
   wait_for_previous_kernel();
   for (int turn = 0; scheduler.has_turn(turn); tile = scheduler.tile(++turn)) {
+#pragma unroll 1
     for (int k = 0; k < int(p.k); k += TILE_K, ring.advance()) {
       ring.wait_until_empty();
-      ring.expect_bytes();
-      load_stage(p, tile, k, ring.stage_address(), ring.full_barrier());
+      ring.expect_bytes(p.stage_bytes);
+      load_stage<CLUSTER>(p, tile, k, rank, ring);
     }
   }
   // The other block signals this one's barriers, so this one must not leave before it has.
-  if (cluster_size() > 1)
+  if constexpr (CLUSTER > 1)
+#pragma unroll 1
     for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.wait_until_empty();
 }
 
@@ -104,7 +114,10 @@ KERNEL(Arguments p, 1) {
 
   if (warp >= CONSUMER_WARPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    if (warp == CONSUMER_WARPS && is_elected()) produce(p, scheduler, first);
+    if (warp == CONSUMER_WARPS && is_elected()) {
+      if (cluster_size() > 1) produce<2>(p, scheduler, first);
+      else produce<1>(p, scheduler, first);
+    }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     consume(p, scheduler, first, warp);

@@ -10,7 +10,7 @@ from fuselt._problem.activations import IDENTITY
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, round_up, upper
 
-BAND = 8
+_BAND_ROWS = 2048
 
 
 class Schedule(NamedTuple):
@@ -95,4 +95,8 @@ class Job(NamedTuple):
 
     def band_height(self, schedule: Schedule) -> int:
         """Return how many tiles the blocks go down before they move right."""
-        return BAND
+        if self.n * self.k_bytes <= self.target.l2_bytes // 4:
+            return (
+                2  # `b` stays in L2 in any order, so each tile of `a` may as well be used at once
+            )
+        return _BAND_ROWS // schedule.tile.m

@@ -14,6 +14,7 @@ from fuselt._plan.kernels import add_product_kernel, all_aligned
 from fuselt._plan.precision import compute_type
 from fuselt._plan.steps import LaunchShape
 from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import round_up
 from fuselt._problem.views import View
 
 MOST_BATCH_AXES = 2
@@ -41,8 +42,11 @@ def add_launch(builder: Builder, problem: Problem, job: Job, schedule: Schedule)
     a_is_k_major, b_is_k_major = (form.is_k_major for form in forms_of(problem))
     patch_columns = job.patch_columns(tile)
     memory = SharedMemory.of(tile, patch_columns * job.result_bytes)
-    a_map = _matrix_map(problem.a, tile.m, is_k_major=a_is_k_major, parts=1)
-    b_map = _matrix_map(problem.b, tile.n, is_k_major=b_is_k_major, parts=2)
+    # TMA is slow to make zeros for missing rows, and nothing is stored from those.
+    a_rows = min(tile.m, round_up(job.m, 8)) if a_is_k_major else tile.m
+    b_parts = max(cluster, job.branches) if b_is_k_major else cluster
+    a_map = _matrix_map(problem.a, a_rows, is_k_major=a_is_k_major, parts=1)
+    b_map = _matrix_map(problem.b, tile.n, is_k_major=b_is_k_major, parts=b_parts)
     stores = tuple(_tensor_map(v, (PATCH_ROWS, patch_columns)) for v in tma_outputs(problem))
     vectors, matrices = addends(problem)
     names = problem.epilogue.operands
@@ -75,6 +79,7 @@ def add_launch(builder: Builder, problem: Problem, job: Job, schedule: Schedule)
             "b": b_map,
             "stores": stores or (b_map,),  # unused then, but C has no empty arrays
             "k": problem.k,
+            "stage_bytes": (a_rows + tile.n) * SWIZZLE_BYTES,
             "band_height": job.band_height(schedule),
         },
         preamble=wgmma_source(

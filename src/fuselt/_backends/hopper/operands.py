@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from fuselt._dtypes import HALVES
+from fuselt._backends.hopper.tiles import SWIZZLE_BYTES
+from fuselt._dtypes import HALVES, DType
 from fuselt._passes.copy import aligned_copy
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import all_aligned
 from fuselt._problem.epilogue import role_of
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import static, upper
+from fuselt._problem.sizes import Size, round_up, static, upper
 from fuselt._problem.views import VECTOR_BYTES, View
 
 _STRIDE_LIMIT = 1 << 40
@@ -49,20 +50,31 @@ def forms_of(problem: Problem) -> tuple[Form, Form]:
     )
 
 
+def _pitch(size: Size, dtype: DType) -> int:
+    """Round a long row up to L2's lines, since TMA is slower across two; a short one to vectors."""
+    line = SWIZZLE_BYTES // dtype.itemsize
+    return round_up(
+        static(size), line if static(size) > 4 * line else VECTOR_BYTES // dtype.itemsize
+    )
+
+
+def _in_form(builder: Builder, name: str, view: View, dtype: DType, form: Form) -> View:
+    if not form.is_copied:
+        return view
+    builder.note("a matrix is copied to a type and alignment that the copy engine can read")
+    rows, terms = view.shape[-2:]
+    shape = (rows, _pitch(terms, dtype)) if form.is_k_major else (_pitch(rows, dtype), terms)
+    duplicate = aligned_copy(builder, name, view, dtype, shape, column_major=not form.is_k_major)
+    return duplicate._replace(shape=view.shape)
+
+
 def with_addressable_matrices(builder: Builder, problem: Problem) -> Problem:
-    """Copy those that need it. Only their strides grow, since TMA reads zeros past an edge."""
-
-    def addressable(name: str, view: View, form: Form) -> View:
-        if not form.is_copied:
-            return view
-        builder.note("a matrix is copied to a type and alignment that the copy engine can read")
-        return aligned_copy(builder, name, view, problem.dtype, column_major=not form.is_k_major)
-
+    """Copy those that need it."""
     a_form, b_form = forms_of(problem)
-    b = addressable("the weight", problem.b, b_form)
+    b = _in_form(builder, "the weight", problem.b, problem.dtype, b_form)
     if a_form.is_copied:
         builder.require_room()  # for pieces of `a` that are worth a launch
-    return problem.with_views(a=addressable("x", problem.a, a_form), b=b)
+    return problem.with_views(a=_in_form(builder, "x", problem.a, problem.dtype, a_form), b=b)
 
 
 def tma_outputs(problem: Problem) -> list[View]:

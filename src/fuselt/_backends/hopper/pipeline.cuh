@@ -42,9 +42,9 @@ class Ring {
   __forceinline__ void wait_until_full() const { wait(full_barrier(), phase); }
   __forceinline__ void wait_until_empty() const { wait(empty_barrier(), phase ^ 1); }
 
-  __forceinline__ void expect_bytes() const {
+  __forceinline__ void expect_bytes(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full_barrier()),
-                 "n"(STAGE_BYTES)
+                 "r"(bytes)
                  : "memory");
   }
 

@@ -9,30 +9,24 @@ struct Coordinates {
   int inner, outer, batch[2];
 };
 
+#define LOAD "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define BOX(map, at) "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch[1]), "r"(at.batch[0])
 
 __forceinline__ void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// Start a copy to shared memory, whose bytes count towards `barrier`.
+// Start a copy to the same place in `BLOCKS` blocks: this one, or both of its cluster. In each, its
+// bytes count towards `barrier`.
+template <int BLOCKS>
 __forceinline__ void load_box(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%5], [%0, {%1, %2, %3, %4}], [%6];" ::BOX(map, at),
-      "r"(to), "r"(barrier)
-      : "memory");
-}
-
-// The same, to that address and barrier in every block of the cluster.
-__forceinline__ void load_box_for_cluster(u32 to, const TensorMap& map, Coordinates at,
-                                          u32 barrier) {
-  if (cluster_size() == 1) return load_box(to, map, at, barrier);
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%5], [%0, {%1, %2, %3, %4}], [%6], 3;" ::BOX(map, at),
-      "r"(to), "r"(barrier)
-      : "memory");
+  if constexpr (BLOCKS == 1)
+    asm volatile(LOAD " [%5], [%0, {%1, %2, %3, %4}], [%6];" ::BOX(map, at), "r"(to), "r"(barrier)
+                 : "memory");
+  else
+    asm volatile(LOAD ".multicast::cluster [%5], [%0, {%1, %2, %3, %4}], [%6], 3;" ::BOX(map, at),
+                 "r"(to), "r"(barrier)
+                 : "memory");
 }
 
 // Start a copy from shared memory.
@@ -56,3 +50,4 @@ __forceinline__ void fence_for_tma() {
 }
 
 #undef BOX
+#undef LOAD
