@@ -12,11 +12,13 @@ from fuselt._backends.hopper.tiles import TILES
 from support import (
     ACTIVATIONS,
     HALF,
+    assert_within,
     bfloat16,
     check_linear,
     check_matmul,
     check_vjp,
     each,
+    expect_linear,
     float16,
     float32,
     float64,
@@ -110,6 +112,16 @@ def test_a_residual_and_c_of_any_type_and_layout(hopper, take, tile, case):
         layouts = {"residual": layout, "c": layout, "out": "c", "b": "transposed"}
         check_linear(hopper, x, weight, bias, activation="relu", residual=term, layouts=layouts)
         check_matmul(hopper, x, weight.T, c=term, alpha=-2, beta=0.5, bias=bias, layouts=layouts)
+
+
+@each("tile", KINDS)
+def test_ragged_edges_are_added_to_in_place_only_once(hopper, take, tile):
+    x, weight, bias = layer(700, 72, 776, float16)
+    term = integers((700, 776), float16, 4, limit=9)
+    arrays, out = hopper.put_all(x, weight, bias), hopper.put(term)
+    with taking(fused_by_hopper, take(tile, 2)):
+        fuselt.linear(*arrays, activation="relu", residual=out, out=out)
+    assert_within(out, expect_linear(x, weight, bias, activation="relu", residual=term))
 
 
 @each("activation", ACTIVATIONS)

@@ -275,6 +275,8 @@ class _Kernel:
                 assert matrix.row_stride == 0
             elif name in ("c", "residual"):
                 self._view(matrix, dtype)  # checks what ALIGNED promises
+        inputs = (getattr(p.epilogue, name, None) for name in ("c", "bias", "residual"))
+        assert p.reads_out == any(each and each.data == p.epilogue.out.data for each in inputs)
         if k.STORES_BY_TMA:
             width = self.extent.columns * self.formula.result.itemsize
             starts = [p.epilogue.out.data]

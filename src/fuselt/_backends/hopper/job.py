@@ -67,15 +67,18 @@ class Job(NamedTuple):
 
     def suits(self, tile: Tile) -> bool:
         """Say whether the kernel can be built with this tile."""
-        spills = self.matrix_addends and tile.sums_per_thread > 160
-        return not spills and tile.n // self.branches % (32 if self.b_is_k_major else SLAB) == 0
+        if tile.n // self.branches % (32 if self.b_is_k_major else SLAB):
+            return False
+        if self.has_costly_activation and self.result_bytes == 4:
+            return tile.sums_per_thread <= 112  # exact functions outgrow the instruction cache
+        if self.saves and not self.stores_by_tma:
+            return tile.sums_per_thread <= 96  # any more would spill registers, here and below
+        return tile.sums_per_thread <= (160 if self.matrix_addends else 192)
 
     def patch_columns(self, tile: Tile) -> int:
         """Return a patch's width: 128 bytes, if the tile and the registers allow."""
-        is_simple = not (self.saves or self.matrix_addends)
-        has_registers = self.stores_by_tma and (is_simple or tile.sums_per_thread <= 128)
         is_wide = self.result_bytes == 2 and tile.n // self.branches % 64 == 0
-        return 64 if is_wide and has_registers else 32
+        return 64 if is_wide and self.stores_by_tma else 32  # plain stores take more registers
 
     def schedules(self) -> list[Schedule]:
         """Return all that can run."""

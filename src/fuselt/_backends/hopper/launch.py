@@ -49,7 +49,7 @@ def add_launch(builder: Builder, problem: Problem, job: Job, schedule: Schedule)
     b_map = _matrix_map(problem.b, tile.n, is_k_major=b_is_k_major, parts=b_parts)
     stores = tuple(_tensor_map(v, (PATCH_ROWS, patch_columns)) for v in tma_outputs(problem))
     vectors, matrices = addends(problem)
-    names = problem.epilogue.operands
+    names, inputs = problem.epilogue.operands, (*vectors.values(), *matrices.values())
     grid = (job.blocks(schedule), 1, 1)
     builder.note(f"takes {schedule}")
     add_product_kernel(
@@ -80,6 +80,7 @@ def add_launch(builder: Builder, problem: Problem, job: Job, schedule: Schedule)
             "stores": stores or (b_map,),  # unused then, but C has no empty arrays
             "k": problem.k,
             "stage_bytes": (a_rows + tile.n) * SWIZZLE_BYTES,
+            "reads_out": int(any(view.address == problem.out.address for view in inputs)),
             "band_height": job.band_height(schedule),
         },
         preamble=wgmma_source(

@@ -16,9 +16,15 @@ struct Tile {
 // of `band_height` before they move right, so that the operands stay in L2. Bands are whole
 // clusters high, so the blocks of a cluster have the same columns.
 class Scheduler {
-  u32 down, across, count, band_height, inner_batches;
+  u32 down, across, count, band_height, inner_batches, last_row, last_column;
 
   __forceinline__ u32 index(int turn) const { return blockIdx.x + turn * gridDim.x; }
+
+  // TMA is slow to make zeros for what lies past an edge, so a tile there moves inwards, in steps
+  // of 16 bytes. It then writes some of its neighbour's results again, with the same bits.
+  static __forceinline__ u32 last_start(const Arguments& p, int size, int tile_size) {
+    return p.reads_out ? ~0u : max(0, size - tile_size + 7) / 8 * 8;
+  }
 
  public:
   __forceinline__ explicit Scheduler(const Arguments& p)
@@ -26,7 +32,9 @@ class Scheduler {
         across((u32(p.extent.columns) - 1) / RESULT_N + 1),
         count(down * across * u32(p.extent.batches)),
         band_height(p.band_height),
-        inner_batches(p.extent.batch_shape[BATCH_AXES - 1]) {}
+        inner_batches(p.extent.batch_shape[BATCH_AXES - 1]),
+        last_row(last_start(p, p.extent.rows, TILE_M)),
+        last_column(last_start(p, p.extent.columns, RESULT_N)) {}
 
   __forceinline__ bool has_turn(int turn) const { return index(turn) < count; }
 
@@ -37,8 +45,8 @@ class Scheduler {
     u32 top = in_matrix / (band_height * across) * band_height, in_band = in_matrix - top * across;
     u32 height = max(1u, min(band_height, down - top));
     u32 outer_batch = BATCH_AXES > 1 ? batch / inner_batches : 0;
-    return {int((top + in_band % height) * TILE_M),
-            int(in_band / height * RESULT_N),
+    return {int(min((top + in_band % height) * TILE_M, last_row)),
+            int(min(in_band / height * RESULT_N, last_column)),
             {int(outer_batch), int(batch - outer_batch * inner_batches)}};
   }
 };

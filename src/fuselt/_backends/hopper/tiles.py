@@ -27,8 +27,8 @@ class Tile(NamedTuple):
         return f"{'pingpong' if self.is_pingpong else 'cooperative'} {self.m}x{self.n}"
 
 
-_PINGPONG = {64: (32, 64, 96, 128, 192, 256), 128: (64, 96, 128, 160, 192), 256: (64,)}
-_COOPERATIVE = {128: (32, 64, 96, 128, 160, 192, 224, 256), 256: (128,)}
+_PINGPONG = {64: (32, 64, 96, 128, 192, 256), 128: (64, 128, 160, 192)}
+_COOPERATIVE = {128: (96, 160, 192, 224, 256)}
 TILES = {
     str(tile): tile
     for is_pingpong, sizes in ((True, _PINGPONG), (False, _COOPERATIVE))
