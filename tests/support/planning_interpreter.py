@@ -251,7 +251,7 @@ class _Kernel:
         self._epilogue(self._multiply(self.p.a, self.p.b, self.p.k, [self.k.Source] * 2))
 
     def _tensor(self, tensor_map):
-        """Return what a map describes, with the extent's batch axes, if the driver would take it."""
+        """Return what a map describes, with the extent's batch axes. It must be valid."""
         address, dtype, shape, strides, box, swizzle, _ = dataclasses.astuple(tensor_map)
         assert not any(n % 16 or n < 0 for n in (address, *strides)), "TMA cannot address it"
         assert max(box) <= 256

@@ -49,6 +49,12 @@ __forceinline__ T exponential(T z) {
 }
 
 template <class T>
+__forceinline__ T power_of_two(T z) {
+  if constexpr (is_approximate<T>) return approximate_exp2(z);
+  else return exp2(z);
+}
+
+template <class T>
 __forceinline__ T at_least(T z, T bound) {
   if constexpr (same<T, float> && __CUDA_ARCH__ >= 800) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(z) : "f"(bound));

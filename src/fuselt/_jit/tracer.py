@@ -70,6 +70,9 @@ class Trace:
     def exp(self, z: _Term) -> Symbol:
         return self.apply("exponential({})", z)
 
+    def exp2(self, z: _Term) -> Symbol:
+        return self.apply("power_of_two({})", z)
+
     def tanh(self, z: _Term) -> Symbol:
         return self.apply("tanh({})", z)
 

@@ -29,6 +29,7 @@ class _NumpyMath:
     where: Callable[..., Any] = staticmethod(np.where)
     divide: Callable[..., Any] = staticmethod(np.divide)
     exp: Callable[..., Any] = staticmethod(np.exp)
+    exp2: Callable[..., Any] = staticmethod(np.exp2)
     tanh: Callable[..., Any] = staticmethod(np.tanh)
     at_least: Callable[..., Any] = staticmethod(np.maximum)
     add: Callable[..., Any] = staticmethod(np.add)

@@ -28,6 +28,7 @@ class Math(Protocol):
     def where(self, condition: Value, yes: Value, no: Value, /) -> Value: ...
     def divide(self, top: Value, bottom: Value, /) -> Value: ...
     def exp(self, z: Value, /) -> Value: ...
+    def exp2(self, z: Value, /) -> Value: ...
     def tanh(self, z: Value, /) -> Value: ...
     def at_least(self, z: Value, bound: float, /) -> Value: ...  # NaN stays NaN
     def capped_magnitude(self, z: Value, cap: float, /) -> Value: ...  # NaN becomes the cap
@@ -115,16 +116,13 @@ def _gelu_gradient(m: Math, z: Value, dy: Value) -> Value:
     return dy * m.where(z < 0, on_the_left, 1 - on_the_left)
 
 
-def _gelu_cubic(z: Value) -> Value:
-    return z * (_GELU_SCALE + _GELU_SCALE * _GELU_CUBIC * z * z)
-
-
 def _tanh_gate(m: Math, z: Value) -> Value:
-    return _sigmoid(m, _gelu_cubic(z))
+    scale = -_GELU_SCALE / math.log(2)  # in base 2, which saves a multiplication
+    return m.divide(1, 1 + m.exp2(z * (scale + scale * _GELU_CUBIC * z * z)))
 
 
 def _tanh_gate_and_slope(m: Math, z: Value) -> tuple[Value, Value]:
-    opening, slope = _sigmoid_and_slope(m, _gelu_cubic(z))
+    opening, slope = _sigmoid_and_slope(m, z * (_GELU_SCALE + _GELU_SCALE * _GELU_CUBIC * z * z))
     return opening, slope * (_GELU_SCALE + 3 * _GELU_SCALE * _GELU_CUBIC * z * z)
 
 

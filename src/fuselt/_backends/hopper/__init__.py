@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from fuselt._backends.hopper import costs
+from fuselt._backends.hopper import choice, costs
 from fuselt._backends.hopper.job import Job, Schedule
 from fuselt._backends.hopper.launch import MOST_BATCH_AXES, add_launch
 from fuselt._backends.hopper.operands import forms_of, with_addressable_matrices
@@ -31,6 +31,11 @@ class HopperConfig(NamedTuple):
 
 def _is_split(context: Context, problem: Problem) -> bool:
     return problem.dtype == FLOAT32 and context.options.fp32_precision == "bf16x3"
+
+
+def _product(context: Context, problem: Problem) -> Problem:
+    """Return what the kernel would be given, to judge its cost."""
+    return bf16x3.as_parts(problem) if _is_split(context, problem) else problem
 
 
 def _weight_scratch_bytes(context: Context, problem: Problem) -> int:
@@ -87,11 +92,23 @@ class Hopper(Backend):
         return None
 
     def propose(self, context: Context, problem: Problem) -> HopperConfig | None:
-        return None
+        if _is_split(context, problem) and not bf16x3.is_faster(context, problem):
+            return None
+        if context.options.batch_invariant:  # each row count may have its own tile, at no cost
+            return HopperConfig()
+        if len(problem.batch_shape) > MOST_BATCH_AXES or not problem.out.has_contiguous_rows:
+            return None  # it would take many launches, or scatter its stores
+        job = Job.of(context, _product(context, problem))
+        if job.copied_bytes and context.saves_memory:
+            return None
+        return HopperConfig() if choice.beats_the_library(job) else None
 
     def candidates(self, context: Context, problem: Problem) -> Iterator[HopperConfig]:
         """Yield the likeliest tiles, with and without clusters."""
-        return iter(())
+        job = Job.of(context, _product(context, problem))
+        ranked = sorted(job.schedules(), key=partial(costs.estimate_us, job))
+        tiles = list(dict.fromkeys(tile for tile, _ in ranked))[:_TUNED_TILES]
+        return (HopperConfig(str(tile), cluster) for tile, cluster in job.schedules(tiles))
 
     def is_valid(self, config: HopperConfig) -> bool:
         return (config.tile is None or config.tile in TILES) and config.cluster in (1, 2)
@@ -108,7 +125,7 @@ class Hopper(Backend):
                 if _is_split(builder.context, problem):
                     bf16x3.run_as_bf16x3(builder, problem, emit_piece)
                 else:
-                    _emit_whole(builder, with_addressable_matrices(builder, problem), config)
+                    _emit_whole(builder, problem, config)
         except OverBudgetError:
             if problem.size_of(axis := _axis_to_halve(problem)) == 1:
                 raise
@@ -120,5 +137,5 @@ def _emit_whole(builder: Builder, problem: Problem, config: HopperConfig) -> Non
     job = Job.of(builder.context, problem)
     schedule = Schedule(TILES[config.tile], config.cluster) if config.tile else None
     if schedule is None or schedule not in job.schedules():
-        schedule = costs.ranked(job)[0]
-    add_launch(builder, problem, job, schedule)
+        schedule = choice.best_schedule(job)
+    add_launch(builder, with_addressable_matrices(builder, problem), job, schedule)

@@ -1,24 +1,84 @@
+"""The cost model: how long the kernel takes under a schedule.
+
+The constants are a least-squares fit to 7,700 timings of 790 random layers on an H100. Half of the
+estimates are within 7%, and the schedule that they pick is 3% slower than the best on average.
+"""
+
 from fuselt._backends.hopper.job import Job, Schedule
+from fuselt._backends.hopper.tiles import SWIZZLE_BYTES
 from fuselt._problem.sizes import ceil_div
+
+_COLD_ROWS = 128  # up to here the weights are the traffic, and a model finds them out of cache
+
+# In clocks.
+_LAUNCH, _LEAST_STEP, _NEW_TILE = 2500, 250, 400
+# In clocks for each element of a thread's fragments.
+_STORE, _PLAIN_STORE, _HELD_ADDEND, _ADDEND, _SAVE = 11, 17.5, 12, 60, 9.5
+_ACTIVATION = {2: 18.5, 4: 98}  # by the result's size: half types take approximate functions
+# In bytes per clock. Two multiprocessors share one port to L2.
+_PORT_LOADS, _L2_LOADS, _L2_STORES = 133, 52, 17.6
+_FLOPS_PER_CLOCK = 4096
+_POWER_LIMITED = 0.9  # the tensor cores' share of that when all of them work
+_STRADDLING = 1.8  # the cost of loading a row that starts in the middle of a line, or is missing
+_RAGGED_STEP = 1.0  # the steps that are lost while TMA makes zeros past the end of K
+_CLUSTER_SLOWDOWN = 1.056
+_TWO_WARPGROUPS = 1.35  # how much sooner they finish one epilogue
+_CONTENTION = 0.58  # the share of an activation's time that the other warpgroup's product loses
+_MEMORY_EFFICIENCY = 0.85
+
+
+def overlapped(*times: float, sharpness: int = 3) -> float:
+    """Return the time of things that overlap: the longest, or more if others come close to it."""
+    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
+
+
+def memory_us(job: Job) -> float:
+    """Return the time, at the peak rate, of the traffic that L2 does not absorb."""
+    results = (1 + job.matrix_addends) / job.branches + job.saves
+    total = job.batches * (
+        (job.m + job.n) * job.k_bytes + job.m * job.n * job.result_bytes * results
+    )
+    cold = job.n * job.k_bytes if job.m <= _COLD_ROWS else 0
+    return max(cold, total * min(1, total / job.target.l2_bytes)) / job.target.peak_bytes_per_us
+
+
+def _clocks(job: Job, schedule: Schedule) -> float:
+    """Return what the busiest block takes, if all that it reads is in L2."""
+    (tile, cluster), tiles, blocks = schedule, job.tiles(schedule), job.blocks(schedule)
+    waves, rows, everywhere = (
+        ceil_div(tiles, blocks),
+        min(tile.m, job.m),
+        job.target.multiprocessors,
+    )
+    load = tiles / waves / everywhere  # the share of the GPU that works
+
+    a = rows * SWIZZLE_BYTES * (_STRADDLING if job.a_straddles else 1)
+    b = tile.n * SWIZZLE_BYTES * (_STRADDLING if job.b_straddles or job.n < tile.n else 1)
+    # A cluster spares L2 nothing if the whole GPU is reading the same few rows of `b` at once.
+    sharers = cluster if waves > 1 or job.n >= 16 * tile.n or job.b_straddles else 1
+    port = (a + b) / _PORT_LOADS * (2 if 2 * blocks > everywhere else 1)
+    cache = (a + b / sharers) / _L2_LOADS * load
+    tensor = tile.m * tile.n * SWIZZLE_BYTES / _FLOPS_PER_CLOCK
+    step = overlapped(tensor, tensor * load / _POWER_LIMITED, port, cache, _LEAST_STEP, sharpness=6)
+    steps = job.steps + _RAGGED_STEP * (job.k_bytes % SWIZZLE_BYTES != 0)
+    product = steps * step * _CLUSTER_SLOWDOWN ** (cluster - 1)
+
+    elements = tile.m * tile.n / 128 / job.branches
+    activation = elements * job.has_costly_activation * _ACTIVATION[job.result_bytes]
+    addends = _HELD_ADDEND if job.holds_addend else _ADDEND * job.matrix_addends
+    per_element = _STORE + _PLAIN_STORE * (not job.stores_by_tma) + addends
+    issue = activation + elements * (per_element + _SAVE * job.saves * job.branches)
+    results = (1 + job.matrix_addends) / job.branches + job.saves
+    stores = rows * tile.n * job.result_bytes * results / _L2_STORES * load
+    epilogue = overlapped(issue if tile.is_pingpong else issue / _TWO_WARPGROUPS, stores)
+
+    later = product + epilogue + _NEW_TILE
+    if tile.is_pingpong:
+        later = overlapped(product + _CONTENTION * activation, later / 2, stores)
+    return 2.25 * port + product + epilogue + (waves - 1) * later  # the first loads hide nowhere
 
 
 def estimate_us(job: Job, schedule: Schedule) -> float:
-    tile, cluster = schedule
-    waves = ceil_div(job.tiles(schedule), job.blocks(schedule))
-    step = max(
-        tile.m * max(tile.n, 32 + tile.n // 2) / 32 / 1500,
-        (min(tile.m, job.m) + tile.n / cluster) * 128 / 85e3,
-    )
-    epilogue = tile.sums_per_thread * (16 if job.has_costly_activation else 6) / 1500
-    main = job.steps * step
-    total = (
-        waves * max(main, epilogue / 2) + epilogue
-        if tile.is_pingpong
-        else waves * (main + epilogue)
-    )
-    memory = (job.m * job.n * job.result_bytes + (job.m + job.n) * job.k_bytes) * job.batches / 4e6
-    return 1.8 + 0.2 * cluster + max(total, memory)
-
-
-def ranked(job):
-    return sorted(job.schedules(), key=lambda s: estimate_us(job, s))
+    """Return the time of the launch."""
+    clock, memory = job.target.clock_mhz, memory_us(job) / _MEMORY_EFFICIENCY
+    return _LAUNCH / clock + overlapped(_clocks(job, schedule) / clock, memory)

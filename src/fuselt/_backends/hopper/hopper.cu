@@ -89,12 +89,10 @@ __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Til
   wait_for_previous_kernel();
   for (; scheduler.has_turn(turn); tile = scheduler.tile(turn += PINGPONG ? 2 : 1)) {
     tile.row += first_slab * SLAB + warp % 4 * PATCH_ROWS;
-    RowVectors vectors = prefetch_epilogue(p, tile);
+    HeldInputs held = prefetch_epilogue(p, tile);
     Accumulators sums;
-    // Unless they are set, ptxas keeps their registers from the epilogue. The wait hides the cost.
-    if constexpr (PINGPONG) memset(sums, 0, sizeof(sums));
     multiply(p, scheduler, turn, first_slab, sums);
-    apply_tile_epilogue(p, tile, vectors, staging, sums);
+    apply_tile_epilogue(p, tile, held, staging, sums);
   }
   staging.drain();
 }

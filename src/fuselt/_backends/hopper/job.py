@@ -1,16 +1,19 @@
 """A problem as the plain numbers that its speed depends on, and the ways to schedule it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
 from fuselt._backends.hopper.tiles import SLAB, SWIZZLE_BYTES, TILES, Tile
 from fuselt._plan.builder import Context
+from fuselt._plan.kernels import all_aligned
+from fuselt._plan.rival import library_has_epilogue
 from fuselt._plan.target import Target
 from fuselt._problem.activations import IDENTITY
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, round_up, upper
 
-_BAND_ROWS = 2048
+_BAND_ROWS = 2048  # about as many as a wave of tiles has columns
 
 
 class Schedule(NamedTuple):
@@ -32,32 +35,47 @@ class Job(NamedTuple):
     n: int
     k_bytes: int
     batches: int
+    is_layer: bool  # other calls will differ from it in M alone
     branches: int
-    result_bytes: int  # of an element
+    a_straddles: bool  # its rows start in the middle of L2's lines
+    b_straddles: bool
     b_is_k_major: bool
+    copied_bytes: tuple[int, ...]  # of each matrix that is copied first
+    result_bytes: int  # of an element
     stores_by_tma: bool
     has_costly_activation: bool
-    saves: bool
+    saves: bool  # `z`, for a backward pass
     matrix_addends: int
+    holds_addend: bool  # there is one, which waits in registers during the product
+    library_has_epilogue: bool
 
     @classmethod
     def of(cls, context: Context, problem: Problem) -> "Job":
         """Describe a product of half types or TF32."""
         target, activation, (m, n, k) = context.target, problem.activation, problem.max_mnk
+        a_form, b_form = forms_of(problem)
+        forms, matrices = ((problem.a, a_form), (problem.b, b_form)), addends(problem)[1].values()
         return cls(
-            target,
-            max(1, target.multiprocessors - context.options.sm_carveout),
-            m,
-            n,
-            k * problem.dtype.itemsize,
-            upper(problem.batches),
-            activation.branches,
-            problem.out.dtype.itemsize,
-            forms_of(problem)[1].is_k_major,
-            bool(tma_outputs(problem)),
-            not (activation is IDENTITY or activation.sign_suffices),
-            problem.epilogue.saves,
-            len(addends(problem)[1]),
+            target=target,
+            multiprocessors=max(1, target.multiprocessors - context.options.sm_carveout),
+            m=m,
+            n=n,
+            k_bytes=k * problem.dtype.itemsize,
+            batches=upper(problem.batches),
+            is_layer=not (problem.batch_shape or problem.k_varies),
+            branches=activation.branches,
+            a_straddles=a_form.straddles,
+            b_straddles=b_form.straddles,
+            b_is_k_major=b_form.is_k_major,
+            copied_bytes=tuple(view.max_bytes for view, form in forms if form.is_copied),
+            result_bytes=problem.out.dtype.itemsize,
+            stores_by_tma=bool(tma_outputs(problem)),
+            has_costly_activation=not (activation is IDENTITY or activation.sign_suffices),
+            saves="saved_z" in problem.epilogue,
+            matrix_addends=len(matrices),
+            holds_addend=[view.dtype.itemsize for view in matrices] == [2]
+            and all_aligned(matrices, 8),
+            library_has_epilogue=library_has_epilogue(problem),
         )
 
     @property
@@ -66,40 +84,32 @@ class Job(NamedTuple):
         return ceil_div(self.k_bytes, SWIZZLE_BYTES)
 
     def suits(self, tile: Tile) -> bool:
-        """Say whether the kernel can be built with this tile."""
+        """Say whether the kernel can be built with this tile, and would run well."""
         if tile.n // self.branches % (32 if self.b_is_k_major else SLAB):
             return False
         if self.has_costly_activation and self.result_bytes == 4:
             return tile.sums_per_thread <= 112  # exact functions outgrow the instruction cache
         if self.saves and not self.stores_by_tma:
             return tile.sums_per_thread <= 96  # any more would spill registers, here and below
-        return tile.sums_per_thread <= (160 if self.matrix_addends else 192)
+        return tile.sums_per_thread <= (128 if self.matrix_addends else 192)
 
-    def patch_columns(self, tile: Tile) -> int:
-        """Return a patch's width: 128 bytes, if the tile and the registers allow."""
-        is_wide = self.result_bytes == 2 and tile.n // self.branches % 64 == 0
-        return 64 if is_wide and self.stores_by_tma else 32  # plain stores take more registers
-
-    def schedules(self) -> list[Schedule]:
-        """Return all that can run."""
+    def schedules(self, tiles: Iterable[Tile] = TILES.values()) -> list[Schedule]:
+        """Return all that can run with these tiles."""
         clusters = (1, 2) if self.multiprocessors > 1 else (1,)
-        return [Schedule(t, c) for t in TILES.values() if self.suits(t) for c in clusters]
+        return [Schedule(t, cluster) for t in tiles if self.suits(t) for cluster in clusters]
 
     def tiles(self, schedule: Schedule) -> int:
-        """Count them, with those below the last row that fill up a cluster."""
+        """Count them, with those that only fill up a cluster."""
         down = round_up(ceil_div(self.m, schedule.tile.m), schedule.cluster)
         return down * ceil_div(self.n, schedule.tile.n) * self.batches
 
     def blocks(self, schedule: Schedule) -> int:
         """Return the size of the grid."""
-        return min(
-            self.tiles(schedule), self.multiprocessors // schedule.cluster * schedule.cluster
-        )
+        most = self.multiprocessors - self.multiprocessors % schedule.cluster
+        return min(self.tiles(schedule), most)
 
-    def band_height(self, schedule: Schedule) -> int:
+    def band_height(self, tile: Tile) -> int:
         """Return how many tiles the blocks go down before they move right."""
         if self.n * self.k_bytes <= self.target.l2_bytes // 4:
-            return (
-                2  # `b` stays in L2 in any order, so each tile of `a` may as well be used at once
-            )
-        return _BAND_ROWS // schedule.tile.m
+            return 2  # `b` stays in L2 in any order, so `a` need not
+        return _BAND_ROWS // tile.m

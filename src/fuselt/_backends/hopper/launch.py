@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fuselt._backends.hopper.job import Job, Schedule
 from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
-from fuselt._backends.hopper.tiles import PATCH_ROWS, SLAB, SWIZZLE_BYTES, SharedMemory
+from fuselt._backends.hopper.tiles import PATCH_ROWS, SLAB, SWIZZLE_BYTES, SharedMemory, Tile
 from fuselt._backends.hopper.wgmma import wgmma_source
 from fuselt._dtypes import FLOAT32
 from fuselt._jit.arguments import TensorMap
@@ -36,11 +36,20 @@ def _matrix_map(view: View, rows: int, *, is_k_major: bool, parts: int) -> Tenso
     return replace(_tensor_map(view, (rows // parts, terms)), rounds_to_tf32=view.dtype == FLOAT32)
 
 
+def _patch_columns(problem: Problem, job: Job, tile: Tile) -> int:
+    """Return a patch's width: 128 bytes, if the tile and the registers allow."""
+    is_wide = job.result_bytes == 2 and tile.n // job.branches % 64 == 0
+    has_registers = job.stores_by_tma and not (
+        problem.epilogue.saves and tile.sums_per_thread > 128
+    )
+    return 64 if is_wide and has_registers else 32
+
+
 def add_launch(builder: Builder, problem: Problem, job: Job, schedule: Schedule) -> None:
     """Add the kernel."""
     tile, cluster = schedule
     a_is_k_major, b_is_k_major = (form.is_k_major for form in forms_of(problem))
-    patch_columns = job.patch_columns(tile)
+    patch_columns = _patch_columns(problem, job, tile)
     memory = SharedMemory.of(tile, patch_columns * job.result_bytes)
     # TMA is slow to make zeros for missing rows, and nothing is stored from those.
     a_rows = min(tile.m, round_up(job.m, 8)) if a_is_k_major else tile.m
@@ -71,6 +80,7 @@ def add_launch(builder: Builder, problem: Problem, job: Job, schedule: Schedule)
             "IS_BATCHED": bool(problem.batch_shape),
             "STORES_BY_TMA": bool(stores),
             "ALIGNED": all_aligned(matrices.values(), 8),
+            "HOLDS_ADDEND": job.holds_addend,
             "OPERANDS": len(names),
             "ROW_VECTORS": sum(1 << index for index, name in enumerate(names) if name in vectors),
         },
@@ -81,7 +91,7 @@ def add_launch(builder: Builder, problem: Problem, job: Job, schedule: Schedule)
             "k": problem.k,
             "stage_bytes": (a_rows + tile.n) * SWIZZLE_BYTES,
             "reads_out": int(any(view.address == problem.out.address for view in inputs)),
-            "band_height": job.band_height(schedule),
+            "band_height": job.band_height(tile),
         },
         preamble=wgmma_source(
             problem.dtype, tile.n, a_is_k_major=a_is_k_major, b_is_k_major=b_is_k_major

@@ -20,6 +20,7 @@ class Form(NamedTuple):
 
     is_k_major: bool  # else memory runs along M or N
     is_copied: bool
+    straddles: bool = False  # its rows start in the middle of L2's lines
 
 
 def _is_addressable(view: View) -> bool:
@@ -28,14 +29,18 @@ def _is_addressable(view: View) -> bool:
     return is_aligned and all(0 <= stride < _STRIDE_LIMIT for stride in strides)
 
 
+def _straddles(view: View) -> bool:
+    return view.strides[-2] % SWIZZLE_BYTES != 0
+
+
 def _form_of(view: View, problem: Problem, *, must_be_k_major: bool) -> Form:
     has_type = view.dtype == problem.dtype
     if has_type and _is_addressable(view):
-        return Form(is_k_major=True, is_copied=False)
+        return Form(is_k_major=True, is_copied=False, straddles=_straddles(view))
     if must_be_k_major:
         return Form(is_k_major=True, is_copied=True)
     if has_type and _is_addressable(view.transposed()):
-        return Form(is_k_major=False, is_copied=False)
+        return Form(is_k_major=False, is_copied=False, straddles=_straddles(view.transposed()))
     return Form(is_k_major=not view.prefers_column_major, is_copied=True)
 
 

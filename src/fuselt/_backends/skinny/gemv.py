@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from fuselt._backends.skinny.rival import library_is_at_its_best
 from fuselt._dtypes import FLOAT64, HALVES
 from fuselt._jit.arguments import Matrix
 from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import THREADS, add_product_kernel, all_aligned
 from fuselt._plan.precision import may_split
+from fuselt._plan.rival import library_is_at_its_best
 from fuselt._plan.steps import LaunchShape
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, round_up, upper

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from fuselt._backends.skinny.rival import LEAST_SMALL_K_ROWS
 from fuselt._jit.arguments import Matrix
 from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import (
@@ -16,6 +15,7 @@ from fuselt._plan.kernels import (
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, static, upper
 
+LEAST_ROWS = 2048  # a block first loads its weights, which only this many rows repay
 _MAX_K = 8
 _UNROLL = 4
 _BLOCKS_PER_SM = 6
@@ -30,7 +30,7 @@ def supports(context: Context, problem: Problem) -> bool:
 
 def wins(context: Context, problem: Problem) -> bool:
     """Say whether it was measured to beat the library on such a problem."""
-    return upper(problem.k) <= _MAX_K // 2 and upper(problem.m) >= LEAST_SMALL_K_ROWS
+    return upper(problem.k) <= _MAX_K // 2 and upper(problem.m) >= LEAST_ROWS
 
 
 def emit(builder: Builder, problem: Problem) -> None:

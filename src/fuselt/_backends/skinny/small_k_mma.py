@@ -2,20 +2,19 @@
 
 from pathlib import Path
 
-from fuselt._backends.skinny.rival import (
-    LEAST_SMALL_K_ROWS,
-    library_has_activation,
-    library_is_at_its_best,
-)
+from fuselt._backends.skinny.small_k import LEAST_ROWS
 from fuselt._dtypes import HALVES
 from fuselt._jit.arguments import Matrix
 from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import MAX_GRID, THREADS, add_product_kernel, all_aligned, vector_arrays
+from fuselt._plan.rival import library_has_activation, library_is_at_its_best
 from fuselt._plan.steps import LaunchShape
+from fuselt._planner.product import able_backends
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, upper
 
 _MAX_K = 64  # with more, padding for the library is faster
+_MOST_TINY_COLUMNS = 128  # with more, `hopper` is faster even though it pads K to 64
 _WARPS = THREADS // 32
 _BLOCKS_PER_SM = 2
 _SHARED_BYTES = 32 << 10
@@ -36,13 +35,17 @@ def supports(context: Context, problem: Problem) -> bool:
 
 
 def wins(context: Context, problem: Problem) -> bool:
-    """Say whether it saves a pass over x or the result. The library multiplies faster."""
+    """Say whether it saves a pass over x or the result. Its rivals multiply faster."""
     k_steps, _, across = _tiling(problem)
-    saves_pass = not library_has_activation(problem) or (
-        across == 1 and (k_steps == 1 or not library_is_at_its_best(problem))
-    )
+    if any(backend.name == "hopper" for backend in able_backends(context, problem)):
+        is_tiny = k_steps == 1 and upper(problem.n) <= _MOST_TINY_COLUMNS
+        saves_pass = is_tiny or (across == 1 and not all_aligned([problem.a], 8))
+    else:
+        saves_pass = not library_has_activation(problem) or (
+            across == 1 and (k_steps == 1 or not library_is_at_its_best(problem))
+        )
     is_aligned = all_aligned(vector_arrays(problem.epilogue), 8)
-    return saves_pass and is_aligned and upper(problem.m) >= LEAST_SMALL_K_ROWS
+    return saves_pass and is_aligned and upper(problem.m) >= LEAST_ROWS
 
 
 def emit(builder: Builder, problem: Problem) -> None:

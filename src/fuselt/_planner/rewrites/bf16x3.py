@@ -14,8 +14,9 @@ from fuselt._plan.precision import INVARIANT_ROWS
 from fuselt._plan.target import LAUNCH_US
 from fuselt._planner.rewrites.pieces import cut
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import round_up, static
-from fuselt._problem.views import View
+from fuselt._problem.sizes import round_up, static, upper
+from fuselt._problem.variables import SCRATCH
+from fuselt._problem.views import View, dense_strides
 
 _CHUNK = 4096  # large terms that one launch sums
 _SPLIT_BYTES = 10  # read and written for each element
@@ -38,6 +39,16 @@ def is_faster(context: Context, problem: Problem) -> bool:
     product = max(3 * flops / target.tensor_flops_per_us, traffic)
     splitting = _SPLIT_BYTES * (rows * k + splits_b * b_elements) / target.bytes_per_us
     return product + splitting + 2 * LAUNCH_US < flops / target.float32_flops_per_us
+
+
+def as_parts(problem: Problem) -> Problem:
+    """Return a bfloat16 product of the size that `run_as_bf16x3` poses, for cost rules only."""
+
+    def parts(view: View) -> View:
+        shape = (*view.max_shape[:-1], 3 * round_up(upper(problem.k), PART_ALIGNMENT))
+        return View(SCRATCH, BFLOAT16, shape, dense_strides(shape, BFLOAT16.itemsize))
+
+    return problem._replace(a=parts(problem.a), b=parts(problem.b), b_parts=None, dtype=BFLOAT16)
 
 
 def _parts_of(builder: Builder, view: View, *, is_b: bool, column_major: bool) -> View:

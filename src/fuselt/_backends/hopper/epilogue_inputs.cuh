@@ -1,0 +1,121 @@
+// The epilogue's inputs, as fragments. Most are loaded before the product, which hides the wait.
+//
+// ROW_VECTORS has a bit for each operand whose rows are all the same, such as a bias. ALIGNED
+// speaks of the other inputs. With HOLDS_ADDEND there is just one of those, aligned and of a half
+// type.
+
+#include "patch.cuh"
+#include "staging.cuh"
+
+constexpr int SPANS = (RESULT_N + 63) / 64;  // of 64 columns
+using Pair = Vector<Result, 2>;
+
+template <OperandName OPERAND>
+constexpr bool is_row_vector = ROW_VECTORS >> int(OPERAND) & 1;
+
+// What a lane holds of a tile's inputs, in the order that is best to load. It shuffles them later.
+struct HeldInputs {
+  Pair vectors[OPERANDS][BRANCHES][SPANS];                   // two columns of every 64
+  Vector<u32, 4> addend[BRANCHES][SLABS][2][RESULT_N / 32];  // eight of every 32, in two rows
+};
+
+template <class T>
+__forceinline__ T shuffled(const T& value, int source_lane) {
+  auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (int i = 0; i < sizeof(T) / 4; ++i) words.at[i] = __shfl_sync(~0u, words.at[i], source_lane);
+  return bit_cast<T>(words);
+}
+
+// Exchange words among each four lanes, so that word j of lane t becomes word t of lane j.
+__forceinline__ void transpose_in_quad(u32 (&words)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2)
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if (j & bit) continue;
+      bool is_upper = lane() & bit;
+      u32 other = __shfl_xor_sync(~0u, is_upper ? words[j] : words[j + bit], bit);
+      words[j] = is_upper ? other : words[j];
+      words[j + bit] = is_upper ? words[j + bit] : other;
+    }
+}
+
+// Stands in for memory in a dry run of the epilogue, to start its loads.
+struct Prefetcher {
+  Patch first;
+  HeldInputs& held;
+
+  template <OperandName OPERAND, class T>
+  __forceinline__ Vector<T, 1> load(const Matrix& matrix, int branch) const {
+    if constexpr (is_row_vector<OPERAND>) {
+      int last = int(first.extent.columns) - 1 - first.tile.column;
+#pragma unroll
+      for (int i = 0; i < 2 * SPANS; ++i) {
+        const char* from =
+            first.address(matrix, branch, 0, min(i / 2 * 64 + 2 * lane() + i % 2, last));
+        held.vectors[int(OPERAND)][branch][i / 2].at[i % 2] =
+            convert<Result>(*reinterpret_cast<const T*>(from));
+      }
+    } else if constexpr (HOLDS_ADDEND) {
+#pragma unroll
+      for (int i = 0; i < 2 * SLABS; ++i)
+#pragma unroll
+        for (int j = 0; j < RESULT_N / 32; ++j) {
+          int row = i / 2 * SLAB + i % 2 * 8 + lane() / 4, column = 32 * j + lane() % 4 * 8;
+          held.addend[branch][i / 2][i % 2][j] =
+              bit_cast<Vector<u32, 4>>(first.fetch<T, 8>(matrix, branch, row, column));
+        }
+    } else if constexpr (ALIGNED) {
+      int row = lane() / PATCH_ROWS * SLAB + lane() % PATCH_ROWS;
+#pragma unroll
+      for (int column = 0; column < RESULT_N; column += 128 / sizeof(T))
+        if (lane() < SLABS * PATCH_ROWS && first.has(row, column))
+          asm volatile(
+              "prefetch.global.L2 [%0];" ::"l"(first.address(matrix, branch, row, column)));
+    }
+    return {};
+  }
+
+  template <OperandName, class Values>
+  __forceinline__ void store(const Matrix&, int, const Values&) const {}
+};
+
+__forceinline__ HeldInputs prefetch_epilogue(const Arguments& p, const Tile& tile) {
+  HeldInputs held;
+  Vector<Work, 1> nothing[BRANCHES] = {};
+  evaluate_epilogue(p.epilogue, Prefetcher{{p.extent, tile, 0, 0}, held}, nothing);
+  return held;
+}
+
+template <OperandName OPERAND, class T>
+__forceinline__ Fragment<Result> load_fragment(const Patch& patch, const HeldInputs& held,
+                                               const Matrix& matrix, int branch) {
+  int g = lane() / 4, t = lane() % 4;
+  Pair pairs[FRAGMENT / 4][2];  // by eight columns, then by row
+#pragma unroll
+  for (int j = 0; j < FRAGMENT / 4; ++j)
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int row = g + 8 * half, column = 8 * j + 2 * t, in_tile = patch.right + 8 * j;
+      if constexpr (is_row_vector<OPERAND>) {
+        const Pair& span = held.vectors[int(OPERAND)][branch][in_tile / 64];
+        pairs[j][half] = half ? pairs[j][0] : shuffled(span, in_tile % 64 / 2 + t);
+      } else if constexpr (HOLDS_ADDEND) {
+        if (j % 4 != 0) continue;
+        Vector<u32, 4> words = held.addend[branch][patch.down / SLAB][half][in_tile / 32];
+        transpose_in_quad(words.at);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          pairs[j + i][half] = convert_all<Result>(bit_cast<Vector<T, 2>>(words.at[i]));
+      } else if constexpr (ALIGNED) {
+        pairs[j][half] = convert_all<Result>(patch.fetch<T, 2>(matrix, branch, row, column));
+      } else {
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          pairs[j][half].at[i] =
+              convert<Result>(patch.fetch<T, 1>(matrix, branch, row, column + i).at[0]);
+      }
+    }
+  return bit_cast<Fragment<Result>>(pairs);
+}

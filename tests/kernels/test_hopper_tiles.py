@@ -1,0 +1,100 @@
+"""Every tile compiles with no spills and no serialised wgmma, which would be right but slow."""
+
+import re
+
+import pytest
+
+from fuselt._backends.hopper import HopperConfig
+from fuselt._backends.hopper.tiles import TILES
+from fuselt._jit import compiler
+from fuselt._jit.kernel import Kernel
+from fuselt._operations.training import Forward
+from fuselt._problem.activations import ACTIVATIONS
+from support import bfloat16, each, float16, float32
+from support.planning import HOPPER, array, plan_call, plan_linear
+
+SIZE = (4096, 768, 3072)
+
+
+def complaints(kernel, edit=lambda source: source):
+    """Compile, and return what ptxas says of spills and of wgmma. It only informs of the latter."""
+    logs, output = [], compiler._output
+
+    class Edited(Kernel):
+        def source(self):
+            return edit(kernel.source())
+
+    def with_log(program, getter):
+        logs.append(output(program, "nvrtcGetProgramLog").decode())
+        return output(program, getter)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "--ptxas-options=-v"))
+        patch.setattr(compiler, "_output", with_log)
+        compiler.compile_kernel(Edited(**vars(kernel)), HOPPER.capability)
+    assert "bytes stack frame" in logs[0]
+    return re.findall(r"\b[1-9]\d* bytes (?:spill|stack)|C75\d\d.*", logs[0])
+
+
+def kernel_of(plan):
+    (step,) = plan.products
+    assert step.kernel.name == "hopper"
+    return step.kernel
+
+
+def layer(*size, **keywords):
+    return lambda **circumstances: plan_linear(*size, **keywords, **circumstances)
+
+
+def forward(activation, n):
+    arrays = {"x": array(4096, 768), "weight": array(n, 768), "bias": array(n)}
+    return lambda **circumstances: plan_call(
+        Forward(ACTIVATIONS[activation]), arrays, **circumstances
+    )
+
+
+TRANSPOSED = {
+    "x": array(4096, 768, strides=(1, 4096)),
+    "weight": array(3072, 768, strides=(1, 3072)),
+}
+VARIANTS = {
+    "gated": layer(*SIZE, bfloat16, activation="geglu_tanh"),
+    "transposed": layer(*SIZE, arrays=TRANSPOSED),
+    "odd": layer(4096, 768, 3071, activation="silu"),
+    "residual": layer(*SIZE, activation="gelu", arrays={"residual": array(4096, 3072)}),
+    "odd residual": layer(4096, 768, 3071, arrays={"residual": array(4096, 3071)}),
+    "float32 result": layer(*SIZE, float16, activation="relu", out_dtype=float32),
+    "tf32": layer(*SIZE, float32, activation="gelu", fp32_precision="tf32"),
+    "saved sums": forward("gelu", 3072),
+    "saved signs": forward("relu", 3072),
+    "odd saved sums": forward("geglu", 3070),
+}
+
+
+@each("tile", TILES)
+def test_each_tile(tile):
+    plan = plan_linear(*SIZE, bfloat16, activation="gelu", choose={"hopper": HopperConfig(tile)})
+    assert f"takes {tile} tiles" in plan.reasons
+    assert complaints(kernel_of(plan)) == []
+
+
+@pytest.mark.parametrize("is_pingpong", [True, False])
+@each("variant", VARIANTS)
+def test_each_variant_on_the_largest_tile_that_it_can_take(variant, is_pingpong):
+    tiles = [tile for tile in TILES.values() if tile.is_pingpong == is_pingpong]
+    tiles.sort(key=lambda tile: tile.sums_per_thread, reverse=True)
+    plans = ((t, VARIANTS[variant](choose={"hopper": HopperConfig(str(t))})) for t in tiles)
+    plan = next(plan for tile, plan in plans if f"takes {tile} tiles" in plan.reasons)
+    assert complaints(kernel_of(plan)) == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("CONSUMER_REGISTERS = 240", "CONSUMER_REGISTERS = 168", "bytes s|C75"),
+        ("wait_for_products<1>();", "sums[0][0] += step;", "C7517"),
+    ],
+)
+def test_a_slow_kernel_would_be_noticed(old, new, complaint):
+    kernel = kernel_of(plan_linear(*SIZE, choose={"hopper": HopperConfig("pingpong 128x160")}))
+    assert re.search(complaint, " ".join(complaints(kernel, lambda text: text.replace(old, new))))
