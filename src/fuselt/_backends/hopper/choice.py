@@ -14,7 +14,7 @@ from fuselt._problem.sizes import bucket_top
 _MOST_KERNELS = 6  # that all the row counts of one layer may compile
 _TYPICAL_ROWS = [*(16 << shift for shift in range(11)), 1 << 17]
 _SHORT_SUM_STEPS = 32
-_CLEAR_WIN = 0.98
+_CLEAR_WIN = 0.96  # of the library's time, since both estimates are rough
 
 
 def _always_wins(job: Job) -> bool:

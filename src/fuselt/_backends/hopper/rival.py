@@ -3,25 +3,29 @@
 The constants are fitted to the same layers as those of costs.py.
 """
 
+import math
+
 from fuselt._backends.hopper.costs import memory_us, overlapped
 from fuselt._backends.hopper.job import Job
 
-_LAUNCH_US, _PASS_US = 2.8, 1.7
-_STEP_US, _MOST_STEPS = 0.085, 62  # it splits a longer sum
+_LAUNCH_US, _PASS_US = 2.5, 1.7
+_STEP_US, _MOST_STEPS = 0.088, 51  # it splits a longer sum
 # For each multiprocessor and clock.
-_FLOPS, _UNALIGNED_FLOPS, _STORED_BYTES, _GELUS = 3200, 1000, 17.3, 23
-_STRADDLING_SLOWDOWN, _UNALIGNED_SLOWDOWN = 1.12, 1.5
-_MEMORY_EFFICIENCY = 0.9
-_PASS_EFFICIENCY = 1.1  # over 1, since L2 still holds some of what a pass reads
+_FLOPS, _UNALIGNED_FLOPS, _GELUS = 3250, 1000, 18.6
+_LOADED_BYTES, _STORED_BYTES = 59, 13.1
+_STRADDLING_SLOWDOWN, _UNALIGNED_SLOWDOWN = 1.2, 1.3
+_MEMORY_EFFICIENCY = 0.835
+_PASS_EFFICIENCY = 1.16  # over 1, since L2 still holds some of what a pass reads
 
 
-def _flops(job: Job) -> int:
-    """Count them, in whole tiles. A TF32 operation takes as long as two on half types."""
-    return job.batches * max(job.m, 64) * max(job.n, 64) * max(job.k_bytes, 128)
+def _area(job: Job) -> int:
+    """Return the elements of the product, in whole tiles."""
+    return job.batches * max(job.m, 64) * max(job.n, 64)
 
 
-def _clocks_per_us(job: Job) -> float:
-    return job.multiprocessors * job.target.clock_mhz
+def _arithmetic_us(job: Job, flops: int) -> float:
+    """A TF32 operation takes as long as two on half types, so K counts in bytes."""
+    return _area(job) * max(job.k_bytes, 128) / flops / job.multiprocessors / job.target.clock_mhz
 
 
 def pass_us(job: Job, size: float) -> float:
@@ -33,13 +37,17 @@ def library_us(job: Job) -> float:
     """Return its time on aligned matrices, with any pass that follows."""
     elements = job.batches * job.m * job.n
     z = elements * job.result_bytes
+    side = math.sqrt(_area(job) / job.multiprocessors)  # of a square for each multiprocessor
+    loads = 2 * side * job.k_bytes / _LOADED_BYTES / job.target.clock_mhz
     slowdown = _STRADDLING_SLOWDOWN if job.a_straddles or job.b_straddles else 1
-    clocks = slowdown * _flops(job) / _FLOPS + z * (1 + job.matrix_addends) / _STORED_BYTES
+    latency = _STEP_US * min(job.steps, _MOST_STEPS)
+    product = overlapped(slowdown * _arithmetic_us(job, _FLOPS), slowdown * loads, latency)
+    clocks = z * (1 + job.matrix_addends) / _STORED_BYTES
     if job.library_has_epilogue and job.has_costly_activation:
         clocks += elements / _GELUS
+    epilogue = clocks / job.multiprocessors / job.target.clock_mhz
     memory = memory_us(job._replace(branches=1, saves=False)) / _MEMORY_EFFICIENCY
-    latency = _STEP_US * min(job.steps, _MOST_STEPS)
-    total = _LAUNCH_US + overlapped(clocks / _clocks_per_us(job), memory, latency, sharpness=2)
+    total = _LAUNCH_US + overlapped(product + epilogue, memory, sharpness=6)
     if not (job.library_has_epilogue and job.stores_by_tma):
         total += pass_us(job, z + z / job.branches)
     if not job.stores_by_tma:  # the weight is lengthened to match the padded result
@@ -49,5 +57,4 @@ def library_us(job: Job) -> float:
 
 def unaligned_library_us(job: Job) -> float:
     """Return its time on matrices that it reads where they are, with narrow loads."""
-    narrow_loads = _flops(job) / _UNALIGNED_FLOPS / _clocks_per_us(job)
-    return _UNALIGNED_SLOWDOWN * library_us(job) + narrow_loads
+    return _UNALIGNED_SLOWDOWN * library_us(job) + _arithmetic_us(job, _UNALIGNED_FLOPS)
