@@ -12,6 +12,8 @@ import hypothesis
 import pytest
 
 import fuselt
+from fuselt._backends.hopper import Hopper
+from fuselt._dispatch.cache import forget_plans
 
 pytest.register_assert_rewrite("support")
 
@@ -150,6 +152,15 @@ def backend(request):
     chosen = Backend(request.param)
     with chosen.forced():
         yield chosen
+
+
+@pytest.fixture
+def without_hopper(monkeypatch):
+    """Have "auto" choose as it does on other GPUs. `hopper` still runs where it is forced."""
+    monkeypatch.setattr(Hopper, "propose", lambda *_: None)
+    forget_plans()
+    yield
+    forget_plans()
 
 
 @pytest.fixture(autouse=True)

@@ -44,7 +44,7 @@ def sampled_error(result, a, b, bias=0):
 
 
 @each("size", [(4096, 768, 3072), (4096, 4096, 4096), (2051, 1001, 1023)])
-@on("auto")
+@on("cublaslt", "hopper")
 def test_the_error_on_normal_data(backend, size):
     x, weight, bias = layer(*size, float32, exact=False)
     arrays = backend.put_all(x, weight, bias)
@@ -54,7 +54,7 @@ def test_the_error_on_normal_data(backend, size):
 
 
 @each("size", [(1024, 16384, 1024), (384, 16384, 384)])
-@on("auto")
+@on("cublaslt", "hopper")
 def test_the_error_of_a_long_sum_of_positive_terms(backend, size):
     m, k, n = size
     x, weight = np.split(np.random.default_rng(0).random((m + n, k), float32), [m])
@@ -64,7 +64,7 @@ def test_the_error_of_a_long_sum_of_positive_terms(backend, size):
         assert sampled_error(fuselt.Linear(arrays[1])(arrays[0]), x, weight.T) <= 2e-5
 
 
-@on("auto")
+@on("cublaslt", "hopper")
 def test_the_error_of_the_gradients(backend):
     x, weight, _ = layer(4096, 768, 3072, float32, exact=False)
     dy = normal((4096, 3072), float32, 5)
@@ -91,13 +91,13 @@ def test_it_runs_only_where_it_is_faster(backend):
 @on("host", *DEVICES)
 def test_it_is_a_permission_on_every_backend(backend):
     size = (1024, 512, 1024) if backend.on_gpu else (64, 512, 64)
-    routes = [as_bf16x3] if backend.name in ("auto", "cublaslt") else []
+    routes = [as_bf16x3] if backend.name in ("auto", "cublaslt", "hopper") else []
     with taking(*routes):
         check_linear(backend, *layer(*size, float32, exact=False), activation="relu")
 
 
 @each("activation", [None, "gelu_tanh", "silu", "swiglu"])
-@on("auto")
+@on("cublaslt", "hopper")
 def test_epilogues(backend, activation):
     residual = normal(result_shape(LARGE[::2], activation)[1:], float32, 4)
     values = layer(*LARGE, float32)
@@ -108,7 +108,7 @@ def test_epilogues(backend, activation):
 
 
 @each("layout", ["transposed", "odd", "reversed"])
-@on("auto")
+@on("cublaslt", "hopper")
 def test_both_parts_of_each_value_count_in_any_layout(backend, layout):
     """Values of 12 bits times values of two: the three products then give the exact sum."""
     x, weight, _ = layer(*LARGE, float32)
@@ -118,7 +118,7 @@ def test_both_parts_of_each_value_count_in_any_layout(backend, layout):
         assert sampled_error(y, first, second.T) == 0
 
 
-@on("auto")
+@on("cublaslt", "hopper")
 def test_a_long_sum_applies_its_epilogue_once(backend):
     x, weight, bias = layer(512, 8200, 1024, float32)
     c = normal((512, 1024), float32, 4).round()
@@ -127,7 +127,7 @@ def test_a_long_sum_applies_its_epilogue_once(backend):
         check_matmul(backend, x, weight.T, c=c, bias=bias, **settings)
 
 
-@on("auto")
+@on("cublaslt", "hopper")
 def test_batches(backend):
     a, b = normal((3, 768, 768), float32, 1), normal((3, 768, 768), float32, 2)
     with taking(as_bf16x3):
@@ -135,7 +135,7 @@ def test_batches(backend):
     assert max(sampled_error(y[i], a[i], b[i]) for i in range(3)) <= 1e-5
 
 
-@on("auto")
+@on("cublaslt", "hopper")
 def test_accumulated_gradients(backend):
     values, dy = layer(*LARGE, float32), normal(LARGE[::2], float32, 5).round()
     dweight = normal((1024, 768), float32, 6).round()
@@ -143,7 +143,7 @@ def test_accumulated_gradients(backend):
     assert_training_takes(*backend.put_all(*values[:2], dy), as_bf16x3)
 
 
-@on("auto")
+@on("cublaslt", "hopper")
 def test_infinities_and_nan_spoil_their_own_rows_only(backend):
     x, weight, bias = layer(*LARGE, float32, exact=False)
     x[0, 5], x[1, -1], x[2, 0] = np.nan, np.inf, -np.inf
@@ -155,7 +155,7 @@ def test_infinities_and_nan_spoil_their_own_rows_only(backend):
     assert_within(y[3:32], expect_linear(x[3:32], weight, bias))
 
 
-@on("auto")
+@on("cublaslt", "hopper")
 def test_the_whole_range_of_float32(backend):
     """The largest float32 rounds to infinity in bfloat16."""
     x, weight, _ = layer(*LARGE, float32, exact=False)

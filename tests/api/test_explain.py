@@ -19,6 +19,7 @@ from support import (
 from support.jobs import padding
 
 
+@pytest.mark.usefixtures("without_hopper")
 def explain(backend, size, dtype=float16, **settings):
     m, k, n = size
     arrays = (backend.xp.empty(shape, dtype) for shape in [(m, k), (n, k), (n,)])
@@ -65,6 +66,7 @@ def test_it_explains_only_our_calls(call):
         fuselt.explain(call, np.ones((2, 2)), np.ones((2, 2)))
 
 
+@pytest.mark.usefixtures("without_hopper")
 @each("activation", [None, "relu", "gelu_tanh"])
 @each("dtype", HALF)
 @on("auto")
@@ -80,11 +82,21 @@ def test_the_main_job_is_one_call_of_cublaslt(backend, dtype, activation):
         assert algorithm.reduction_scheme in (0, 2)
 
 
+@pytest.mark.usefixtures("without_hopper")
 @on("auto")
 def test_what_the_library_lacks_or_does_slowly_is_not_fused(backend):
     assert not explain(backend, (512, 512, 512), activation="gelu").fused
     assert not explain(backend, (512, 512, 512), activation="swiglu").fused
     assert not explain(backend, (1024, 1024, 1024), float64, activation="relu").fused
+
+
+@each("activation", ["relu", "gelu", "swiglu"])
+@on("auto")
+def test_on_hopper_any_activation_is_one_launch_of_our_own(backend, activation):
+    gpu.require_hopper("the hopper backend")
+    explanation = explain(backend, (4096, 768, 3072), activation=activation)
+    assert (explanation.backend, explanation.fused, explanation.algorithm) == ("hopper", True, None)
+    assert (explanation.workspace_bytes, explanation.scratch_bytes) == (0, 0)
 
 
 @on("gemm")
@@ -99,6 +111,7 @@ def test_one_row_goes_to_our_own_kernel_with_everything_fused(backend):
     assert (explanation.workspace_bytes, explanation.scratch_bytes) == (0, 0)
 
 
+@pytest.mark.usefixtures("without_hopper")
 @on("auto")
 def test_only_large_odd_problems_are_padded(backend):
     gpu.require_hopper("where padding pays")

@@ -29,6 +29,8 @@ from support import (
 from support.gpu import cupy
 from support.jobs import JOBS, Job, as_bf16x3, assert_spares_the_weight, padding
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 
 @each("job", JOBS)
 @on(*DEVICES)

@@ -150,6 +150,7 @@ def assert_scratch_is_bounded(explanation, *arrays):
     assert explanation.scratch_bytes <= max(2**28, sum(array.nbytes for array in arrays) / 4)
 
 
+@pytest.mark.usefixtures("without_hopper")
 @on("auto")
 def test_padding_works_in_pieces(backend):
     x, weight, bias = layer(PERIOD, 1001, 1023, float16)
@@ -160,6 +161,7 @@ def test_padding_works_in_pieces(backend):
     assert_scratch_is_bounded(fuselt.explain(fuselt.linear, *arrays, activation="relu"), *arrays, y)
 
 
+@pytest.mark.usefixtures("without_hopper")
 @on("auto")
 def test_padding_a_large_weight_works_in_pieces(backend):
     x, weight, bias = layer(1024, 1001, PERIOD, float16)
@@ -171,7 +173,17 @@ def test_padding_a_large_weight_works_in_pieces(backend):
     assert_scratch_is_bounded(fuselt.explain(fuselt.linear, *arrays), *arrays, y)
 
 
-@on("auto")
+@on("hopper")
+def test_hopper_copies_x_in_pieces(backend):
+    x, weight, bias = layer(PERIOD, 1001, 1023, float16)
+    arrays = backend.tile(x, 300_007), *backend.put_all(weight, bias)
+    with taking(in_pieces):
+        y = fuselt.linear(*arrays, activation="relu")
+    assert_repeats(y, expect_linear(x, weight, bias, activation="relu"))
+    assert_scratch_is_bounded(fuselt.explain(fuselt.linear, *arrays, activation="relu"), *arrays, y)
+
+
+@on("cublaslt", "hopper")
 def test_bf16x3_works_in_pieces(backend):
     x, weight, bias = layer(PERIOD, 1024, 1024, float32)
     arrays = backend.tile(x, 150_001), *backend.put_all(weight, bias)

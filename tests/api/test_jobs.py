@@ -1,7 +1,11 @@
 """The jobs that the tests of streams, graphs, threads and memory share are what they are called."""
 
+import pytest
+
 from support import each, on
 from support.jobs import JOBS
+
+pytestmark = pytest.mark.usefixtures("without_hopper")
 
 
 @each("job", JOBS)

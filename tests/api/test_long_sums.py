@@ -64,7 +64,7 @@ def test_every_k_of_a_layer(backend, case):
 
 
 @each("case", [(float16, float16, 1), (bfloat16, float32, 3)])
-@on("host", "auto", "cublaslt", "gemm")
+@on("host", "auto", "cublaslt", "gemm", "hopper")
 def test_every_row_count_of_a_weight_gradient(backend, case):
     """Here neighbouring lengths share a plan, which must be checked against each of them."""
     dtype, gradient_dtype, stride = case

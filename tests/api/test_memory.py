@@ -19,6 +19,8 @@ from support import (
 from support.gpu import cupy
 from support.jobs import JOBS, Job, padding
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 
 @on(*DEVICES)
 def test_a_result_comes_from_the_current_allocator(backend):

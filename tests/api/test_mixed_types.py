@@ -52,7 +52,11 @@ def test_every_pair_is_planned_at_every_alignment(integral, floating):
         for options in OPTIONS:
             for name, rows in (("x", size[0]), ("weight", size[2])):
                 arrays = {name: array(rows, size[1], dtype=integral, offset=1)}
-                assert library_steps(plan_linear(*size, floating, arrays=arrays, **options))
+                plan = plan_linear(*size, floating, arrays=arrays, **options)
+                assert plan.backend in ("hopper", "cublaslt")
+                assert library_steps(
+                    plan_linear(*size, floating, arrays=arrays, failed=["hopper"], **options)
+                )
 
 
 def check_every_kind_of_call(backend, narrow, floating):

@@ -11,7 +11,7 @@ import pytest
 
 import fuselt
 from support import gpu
-from support.cases import cases, independent_cases
+from support.cases import cases, independent_cases, tiled_cases
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +31,7 @@ def check_on_gpu(case, tally):
     try:
         case.check()
     except fuselt.UnsupportedError:
-        if case.backend not in ("cublaslt", "gemm"):
+        if case.backend not in ("cublaslt", "gemm", "hopper"):
             raise
         tally["GPU property cases refused by a forced backend and run on auto"] += 1
         dataclasses.replace(case, backend="auto").check()
@@ -40,15 +40,26 @@ def check_on_gpu(case, tally):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_random_calls_on_the_gpu(request, shard):
+    check_shard(request, shard, independent_cases(WEIGHTED_BACKENDS, shard))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_random_calls_in_many_tiles_on_hopper(request, shard):
+    gpu.require_hopper("the hopper backend")
+    check_shard(request, shard, tiled_cases(shard), share=0.5)
+
+
+def check_shard(request, shard, strategy, share=1.0):
     """Failures are listed and not shrunk: one run on a GPU should find as many as it can."""
-    wanted = len(range(shard, request.config.getoption("cases"), SHARDS))
+    wanted = len(range(shard, int(share * request.config.getoption("cases")), SHARDS))
     if wanted == 0:
         pytest.skip("--cases leaves this shard nothing")
     tally, failures = collections.Counter(), []
 
     @hypothesis.seed(shard)
     @hypothesis.settings(max_examples=wanted, phases=[hypothesis.Phase.generate])
-    @hypothesis.given(independent_cases(WEIGHTED_BACKENDS, shard))
+    @hypothesis.given(strategy)
     def run(case):
         if len(failures) >= MOST_FAILURES or (failures and gpu.context_is_broken()):
             return

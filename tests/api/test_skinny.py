@@ -23,6 +23,8 @@ from support import (
 )
 from support.jobs import fused_by_skinny, on_library, on_skinny, taking
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 # For each kind of shape, one with 16-byte rows and one without. N is even, for the gates.
 FEW_ROWS = [(1, 264, 1040), (3, 133, 1030)]
 FEW_COLUMNS = [(1040, 264, 2), (1030, 133, 4)]

@@ -1,6 +1,7 @@
 """Work goes to CuPy's current stream, and the host never waits for it."""
 
 import numpy as np
+import pytest
 
 import fuselt
 from support import (
@@ -22,6 +23,8 @@ from support import (
 )
 from support.gpu import cupy
 from support.jobs import JOBS
+
+pytestmark = pytest.mark.usefixtures("without_hopper")
 
 
 def copy(target, source):

@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+import pytest
 
 import fuselt
 from support import (
@@ -23,6 +24,8 @@ from support import (
     run_threads,
 )
 from support.jobs import JOBS
+
+pytestmark = pytest.mark.usefixtures("without_hopper")
 
 THREADS = 16
 CALLS = 25

@@ -30,6 +30,8 @@ from support import (
 )
 from support.jobs import assert_takes, on_library, splitting_k
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 WITH_ALGORITHMS = ("auto", "cublaslt")
 
 

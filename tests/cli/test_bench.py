@@ -31,7 +31,7 @@ def test_timing_takes_turns_and_counts_the_wait(monkeypatch):
 def test_it_prints_the_explanation_and_both_times(command):
     status, out, _ = command("bench 64x256x256")
     assert status == 0
-    for part in ("64x256x256 float16", "cublasLtMatmul", "within", "\ncupy ", "x as fast"):
+    for part in ("64x256x256 float16", "1 launch", "within", "\ncupy ", "x as fast"):
         assert part in out
 
 

@@ -181,12 +181,14 @@ def test_on_the_gpu_whatever_the_precision_options(command):
     assert [result for result in results if result["status"] in ("wrong", "failed")] == []
     assert ended.status == 0
     ran_on = {result["ran_on"] for result in results if result["status"] == "ok"}
-    assert ran_on == {backend.name for backend in BACKENDS} | {"host"}
+    elsewhere = set() if gpu.capability() == 90 else {"hopper"}
+    assert ran_on | elsewhere == {backend.name for backend in BACKENDS} | {"host"}
     if gpu.capability() == 90:
         skipped = [result for result in results if result["status"] == "skipped"]
         no_fp8 = [r for r in skipped if r["case"].startswith("FP8") and r["backend"] == "gemm"]
         assert len(no_fp8) == 2
-        skipped = [result for result in skipped if result not in no_fp8]
+        declined = [r for r in skipped if r["detail"].startswith("backend='hopper' multiplies")]
+        skipped = [result for result in skipped if result not in no_fp8 + declined]
         assert all(
             result["case"].startswith(("wide-", "query-", "early-")) for result in skipped
         ), skipped

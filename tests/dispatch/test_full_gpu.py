@@ -10,8 +10,11 @@ PRELUDE = """
         import cupy
 
         import fuselt
+        from fuselt._backends.hopper import Hopper
         from support import Backend, gpu
         from support.jobs import JOBS, Job
+
+        Hopper.propose = lambda *_: None  # the library needs far more room
 
         def fill():
             blocks, size = [], 1 << 37

@@ -23,6 +23,8 @@ from support.planning import (
     plan_quantized,
 )
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 
 def in_scratch(step):
     """Name the matrices of a layer that the library takes from, or leaves in, scratch."""

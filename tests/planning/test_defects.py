@@ -37,6 +37,8 @@ from support.planning import (
 )
 from support.planning_gpu import warned
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 SIZE = (512, 1024, 768)
 BAD_K = 64 * 11 * 8 + 8  # eleven splits of whole stages leave eight terms over
 SOUND = Algorithm()

@@ -25,6 +25,8 @@ from support.planning import PADDED, SKINNY, names
 from support.planning_interpreter import _Kernel
 from support.planning_runs import World
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 HOST = Backend("host")
 INPUTS = ("row_scale", "column_scale", "c", "bias", "residual")
 WORLDS = {

@@ -29,6 +29,8 @@ from support.planning import (
     plan_with_fallback,
 )
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 Epilogue = lt.Epilogue
 SIZE = (512, 1024, 768)
 IN_THE_LIBRARY = {None: Epilogue.BIAS, "relu": Epilogue.RELU_BIAS, "gelu_tanh": Epilogue.GELU_BIAS}

@@ -18,6 +18,8 @@ from support.planning import (
     plan_matmul,
 )
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 MEBIBYTE = 1 << 20
 
 

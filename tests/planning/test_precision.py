@@ -22,6 +22,8 @@ from support.planning import (
     tuned_to,
 )
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 SIZE = (512, 1024, 768)
 Compute, Scheme = lt.ComputeType, lt.ReductionScheme
 FLAGS = {

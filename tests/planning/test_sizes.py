@@ -9,6 +9,8 @@ from fuselt._problem.sizes import LARGEST_UNBUCKETED, Dynamic, bucket_top, bucke
 from support import each
 from support.planning import Script, array, only_call, plan_backward, plan_linear
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 
 @hypothesis.given(st.integers(1, 5000) | st.integers(1, 2**40))
 def test_a_bucket_is_a_short_run_of_row_counts(rows):

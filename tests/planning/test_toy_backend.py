@@ -56,7 +56,7 @@ def test_it_plans_where_it_is_forced_chosen_or_expects_to_win(copy):
         assert (chosen.backend, chosen.shape.block) == ("toy", (128, 1, 1))
 
         assert plan_linear(64, 13, 96).backend == "toy"
-        assert plan_linear(64, 512, 96).backend == "cublaslt"
+        assert plan_linear(64, 512, 96).backend == "hopper"
     """
     run_in(copy, code)
 

@@ -27,6 +27,8 @@ from support.planning import (
     split,
 )
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 SIZE = (512, 1024, 768)
 Epilogue = lt.Epilogue
 

@@ -161,6 +161,29 @@ class _Drawer:
         return self.pick(choices) if self.chance(3) else {}
 
 
+class _TiledDrawer(_Drawer):
+    """Draws what `hopper` takes, in sizes of several tiles, for a GPU that has few blocks free."""
+
+    def size(self):
+        return 8 * self.between(8, 100) + (0 if self.tidy else self.pick([0, 1, 3, 4, 7]))
+
+    def sizes(self):
+        return self.size(), self.size(), self.size(), True
+
+    def batch(self):
+        return self.pick([(), (), (), (2,), (3,), (2, 2)])
+
+    def types(self, call):
+        settings = {"activation": self.pick(ACTIVATIONS)}
+        if call != "linear_vjp" and self.chance(2):
+            settings["out_dtype"] = "float32"
+        return [self.pick(REAL[:2] * 3 + ["float32"])] * 3, settings
+
+    def options(self, call, backend, dtypes):
+        carveout = self.pick([0, 120, 127, 10_000])
+        return {"sm_carveout": carveout, "fp32_precision": self.pick(["tf32", "bf16x3"])}
+
+
 def _matmul_operands(drawer, sizes, batch, dtypes, settings):
     m, k, n = sizes
     first, second = (*drawer.broadcastable(batch), m, k), (*drawer.broadcastable(batch), k, n)
@@ -207,9 +230,9 @@ def _layer_operands(drawer, call, sizes, batch, dtypes, settings):
     return operands, None
 
 
-def _case(between, backends):
+def _case(between, backends, kind=_Drawer):
     """Make a valid call on one of `backends`, from the integers that `between(low, high)` gives."""
-    drawer = _Drawer(between)
+    drawer = kind(between)
     call = drawer.pick(["linear"] * 4 + ["matmul"] * 4 + ["Linear", "linear_vjp"])
     backend = drawer.pick(backends)
     dtypes, settings = drawer.types(call)
@@ -239,3 +262,11 @@ def independent_cases(backends, salt):
     """Draw each case from one seed. Varying parts makes a third of a long run repeat itself."""
     seeds = st.integers(0, 2**64 - 1)
     return seeds.map(lambda seed: _case(random.Random(f"{salt} {seed}").randint, backends))
+
+
+def tiled_cases(salt):
+    """Draw independent cases for `hopper`."""
+    seeds = st.integers(0, 2**64 - 1)
+    return seeds.map(
+        lambda seed: _case(random.Random(f"{salt} {seed}").randint, ["hopper"], _TiledDrawer)
+    )

@@ -9,6 +9,7 @@ import pytest
 
 import fuselt
 from fuselt._backends.skinny import Skinny
+from fuselt._problem.epilogue import role_of
 from fuselt._tuning import tuner, workbench
 from fuselt._tuning.chooser import Chooser
 from fuselt._tuning.keys import section_of, stand_in_for
@@ -88,6 +89,7 @@ def test_sections_keep_gpus_versions_and_options_apart():
     assert section_of(HOPPER, same) == sections[0]
 
 
+@pytest.mark.usefixtures("without_hopper")
 @each("autotune", [False, True])
 def test_a_stored_choice_is_followed_and_a_missing_one_is_put_off(tmp_path, autotune):
     options = fuselt.Options(tuning_cache=tmp_path, autotune=autotune)
@@ -148,11 +150,13 @@ def result_of(plan, problem):
     buffers = {}
     for name, view in problem.views():
         buffers[name] = memory = poisoned(workbench.buffer_bytes(view))
-        if name != "out":
+        if not role_of(name).is_output:
             values = memory.view(view.dtype)
             values[...] = integers(values.shape, float32, len(buffers), limit=1)
     addresses = {name: address_of(memory) for name, memory in buffers.items()}
-    regions = [(at, at + buffers[name].size, name == "out") for name, at in addresses.items()]
+    regions = [
+        (at, at + buffers[name].size, role_of(name).is_output) for name, at in addresses.items()
+    ]
     Machine(regions, addresses | workbench.scalars_of(problem)).run(plan)
     return buffers["out"]
 

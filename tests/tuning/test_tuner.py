@@ -35,7 +35,11 @@ from support.planning import UNPADDED, library_steps, only_call, tuned_to
 from support.planning_gpu import foreign_algorithm, plan_of, warned
 from support.quantized import E4M3, INT8, expect_quantized, from_codes, require_format
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("device")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.usefixtures("device"),
+    pytest.mark.usefixtures("without_hopper"),
+]
 
 GPU = Backend("auto")
 SIZE = (256, 512, 384)

@@ -29,6 +29,8 @@ from support.planning import (
 from support.planning_runs import World
 from support.tuned_calls import TUNED_CALLS
 
+pytestmark = pytest.mark.usefixtures("without_hopper")
+
 FUSED, UNFUSED = ["RELU_BIAS/16"], ["BIAS/16", "apply_epilogue"]
 ALIGNED = FUSED, UNFUSED
 UNALIGNED = ["RELU_BIAS/2"], ["BIAS/2", "apply_epilogue"]

@@ -36,8 +36,10 @@ def plan_product(builder: Builder, problem: Problem) -> None:
     choice = context.tuned_choice(simplified) if _is_tunable(context) else {}
     if choice:
         builder.note("follows a tuned choice")
-    with builder.scratch_budget(simplified):  # no backend listed before the chosen one is asked
-        plan_piece(builder, simplified, choice, start=next(iter(choice), None))
+    # No backend listed before the chosen one is asked, unless that one may be unable to save.
+    start = None if problem.epilogue.saves else next(iter(choice), None)
+    with builder.scratch_budget(simplified):
+        plan_piece(builder, simplified, choice, start=start)
 
 
 def plan_piece(

@@ -1,0 +1,174 @@
+"""What `hopper` takes, what it leaves to the library, and how it honours the options."""
+
+import pytest
+
+import fuselt
+from fuselt._backends.hopper import Hopper, HopperConfig
+from fuselt._plan.steps import KernelStep
+from fuselt._problem.sizes import bucket_top
+from fuselt._tuning import tuner
+from fuselt._tuning.keys import stand_in_for
+from fuselt.lt import ComputeType
+from support import (
+    ACTIVATIONS,
+    Backend,
+    bfloat16,
+    check_linear,
+    check_vjp,
+    each,
+    float16,
+    float32,
+    float64,
+    integers,
+    layer,
+)
+from support.planning import (
+    AMPERE,
+    BLACKWELL,
+    PADDED,
+    Script,
+    array,
+    names,
+    plan_backward,
+    plan_linear,
+    plan_matmul,
+)
+from support.planning_runs import World
+
+MAIN = (4096, 768, 3072)
+ROW_COUNTS = sorted({bucket_top(rows) for rows in range(1, 16385)})
+
+
+@each("activation", [None, *ACTIVATIONS])
+def test_any_activation_and_a_residual_are_one_launch(activation):
+    plan = plan_linear(*MAIN, activation=activation)
+    assert (names(plan), plan.scratch_bytes) == (["hopper"], 0)
+    if activation == "gelu":
+        arrays = {"residual": array(4096, 3072)}
+        assert names(plan_linear(*MAIN, activation=activation, arrays=arrays)) == ["hopper"]
+
+
+def test_an_odd_result_is_written_in_place_and_only_an_odd_input_is_copied():
+    assert names(plan_linear(3000, 1024, 32001)) == ["hopper"]
+    assert names(plan_linear(4096, 1001, 2048, activation="gelu")) == ["copy", "copy", "hopper"]
+    prepared = plan_linear(4096, 1001, 2048, activation="gelu", prepared=True)
+    assert names(prepared) == ["copy", "hopper"]
+
+
+def test_transposed_matrices_are_not_copied():
+    plan = plan_backward(*MAIN, needs="xw", backend="hopper")
+    assert (names(plan), plan.scratch_bytes) == (["hopper", "hopper"], 0)
+
+
+def test_tf32_and_bf16x3_fuse_their_activations():
+    tf32 = plan_linear(*MAIN, float32, activation="silu", fp32_precision="tf32")
+    assert names(tf32) == ["hopper"]
+    assert tf32.steps[0].compute_type == ComputeType.COMPUTE_32F_FAST_TF32
+    split = plan_linear(*MAIN, float32, activation="silu", fp32_precision="bf16x3")
+    assert names(split) == ["split_float32", "split_float32", "hopper"]
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        lambda: plan_linear(96, 50000, 96),  # only split-K fills the GPU
+        lambda: plan_linear(48, 21, 40),  # copies would cost more than the product
+        lambda: plan_linear(*MAIN, arrays={"out": array(3072, 4096).T}),
+        lambda: plan_linear(*MAIN, script=Script(target=AMPERE)),
+        lambda: plan_linear(*MAIN, script=Script(target=BLACKWELL)),
+        lambda: plan_linear(*MAIN, backend="cublaslt"),
+        lambda: plan_linear(*MAIN, activation="swiglu", choose=PADDED),
+        lambda: plan_linear(*MAIN, failed=["hopper"]),
+        lambda: plan_linear(4096, 1001, 2048, saves_memory=True),
+    ],
+)
+def test_what_stays_with_the_library(plan):
+    assert {step.backend for step in plan().products} == {"cublaslt"}
+
+
+@pytest.mark.parametrize(
+    ("keywords", "reason"),
+    [
+        ({"script": Script(target=AMPERE)}, "needs compute capability 9.0"),
+        ({"dtype": float32}, "float32 as 'tf32' or 'bf16x3'"),
+        ({"dtype": float64, "fp32_precision": "tf32"}, "multiplies float16"),
+        ({"out_dtype": float64}, "writes float16, bfloat16 and float32"),
+        ({"allow_fp16_accumulation": True}, "no float16 sums"),
+        ({"arrays": {"weight": array(1 << 20, 768, offset=1)}, "bias": False}, "too much scratch"),
+    ],
+)
+def test_what_it_declines(keywords, reason):
+    with pytest.raises(fuselt.UnsupportedError, match=f"backend='hopper' .*{reason}"):
+        plan_linear(*MAIN, backend="hopper", **keywords)
+    assert plan_linear(*MAIN, **keywords).backend == "cublaslt"
+
+
+@each("carveout", [0, 1, 33, 131, 10_000])
+@each("cluster", [1, 2])
+def test_a_carveout_shrinks_the_grid(cluster, carveout):
+    choice = {"hopper": HopperConfig("pingpong 128x128", cluster)}
+    (step,) = plan_linear(*MAIN, sm_carveout=carveout, choose=choice).steps
+    free = max(1, 132 - carveout)
+    assert step.shape.cluster[0] == min(cluster, free)
+    assert step.shape.grid[0] == free - free % step.shape.cluster[0]
+
+
+@each("dtype", [bfloat16, float32])
+@each("size", [(64, 96), (1001, 1023), (14336, 512)])
+def test_batch_invariance_keeps_every_row_count_and_layout_on_it(size, dtype):
+    k, n = size
+    inputs = [array(rows, k, dtype=dtype) for rows in (1, 7, 100, 5000, 1 << 20)]
+    inputs += [array(k, 100, dtype=dtype).T, array(4, 4, 4, 8, k, dtype=dtype)[:2, :2, :2, :5]]
+    for x in inputs:
+        options = {"batch_invariant": True, "fp32_precision": "tf32"}
+        plan = plan_linear(1, k, n, dtype, arrays={"x": x}, **options)
+        assert {step.backend for step in plan.products} == {"hopper"}
+
+
+@each("activation", [None, "gelu", "swiglu"])
+@each("size", [(768, 3072), (4096, 4096), (14336, 4096), (256, 256), (1024, 50256), (5120, 640)])
+def test_every_row_count_of_a_layer_takes_six_kernels_at_most(size, activation):
+    plans = [plan_linear(rows, *size, activation=activation) for rows in ROW_COUNTS]
+    kernels = {step.kernel for plan in plans for step in plan.steps if isinstance(step, KernelStep)}
+    assert "hopper" in {kernel.name for kernel in kernels}
+    assert len(kernels) <= 6
+
+
+def test_the_tuner_tries_several_tiles_with_and_without_clusters():
+    problems = []
+    plan_linear(*MAIN, activation="gelu", choose=lambda problem: problems.append(problem) or {})
+    found = tuner.candidate_plans(Script(), fuselt.Options(), stand_in_for(*problems).problem)
+    configs = [choice["hopper"] for choice, _ in found if "hopper" in choice]
+    assert len({config.tile for config in configs}) >= 3
+    assert {config.cluster for config in configs} == {1, 2}
+    assert all(map(Hopper().is_valid, configs))
+
+
+@each("config", [HopperConfig("pingpong 3x3"), HopperConfig("pingpong 64x64", 4)])
+def test_a_stored_config_must_be_one_that_exists(config):
+    assert not Hopper().is_valid(config)
+
+
+def test_a_stored_tile_that_does_not_suit_is_passed_over():
+    choice = {"hopper": HopperConfig("pingpong 64x96")}  # half of it is not whole patches
+    plan = plan_linear(*MAIN, activation="swiglu", choose=choice)
+    assert names(plan) == ["hopper"]
+    assert "takes pingpong 64x96 tiles" not in plan.reasons
+
+
+def test_a_third_batch_axis_is_looped_over():
+    plan = plan_matmul(array(2, 1, 5, 64, 64), array(1, 7, 5, 64, 64), backend="hopper")
+    assert names(plan) == ["hopper"] * 2
+
+
+@each("precision", ["tf32", "bf16x3"])
+@each("activation", ["relu", "swiglu"])
+@each("dtype", [float16, float32])
+def test_pieces_of_rows_keep_the_whole_epilogue(dtype, activation, precision):
+    values, host = layer(700, 45, 38, dtype), Backend("host")
+    dy = integers((700, 19 if activation == "swiglu" else 38), dtype)
+    options = fuselt.options(backend="hopper", fp32_precision=precision)
+    with World(shrunk=("scratch",)).interpreting() as plans, options:
+        check_linear(host, *values, activation=activation, residual=dy)
+        check_vjp(host, *values, dy, activation=activation)
+    assert all(len(plan.products) > 1 for plan in plans[:2])
