@@ -186,7 +186,23 @@ def verdicts(record: Record) -> Iterator[Table]:
     )
 
 
+def choices(record: Record) -> Iterator[Table]:
+    worst = sorted(record["layers"], key=lambda row: min(row["us"].values()) / row["us"]["auto"])
+    yield Table(
+        f"The worst choices among {len(worst)} random layers, us",
+        ["MxKxN", "kind", "activation", "backend", "installed", "cublaslt", "hopper"],
+        [
+            [
+                *(row[key] or "none" for key in ("name", "group", "activation", "backend")),
+                *map(cell, row["us"].values()),
+            ]
+            for row in worst[:15]
+        ],
+    )
+
+
 TABLES: dict[str, Callable[[Record], Iterator[Table]]] = {
+    "choices": choices,
     "host": host,
     "shapes": shapes,
     "training": training,

@@ -26,7 +26,7 @@ class Options:
     batch_invariant
         Make a row's bits independent of the other rows and of their number.
     sm_carveout
-        Multiprocessors that the library is asked to leave free.
+        Multiprocessors that a product should leave free.
     workspace_bytes
         The most an algorithm may ask for. `None` is 32 MiB from Hopper on, else 4 MiB.
     backend

@@ -167,8 +167,8 @@ def test_a_third_batch_axis_is_looped_over():
 def test_pieces_of_rows_keep_the_whole_epilogue(dtype, activation, precision):
     values, host = layer(700, 45, 38, dtype), Backend("host")
     dy = integers((700, 19 if activation == "swiglu" else 38), dtype)
-    options = fuselt.options(backend="hopper", fp32_precision=precision)
-    with World(shrunk=("scratch",)).interpreting() as plans, options:
+    world = World(choice={"hopper": HopperConfig()}, shrunk=("scratch",))
+    with world.interpreting() as plans, fuselt.options(fp32_precision=precision):
         check_linear(host, *values, activation=activation, residual=dy)
         check_vjp(host, *values, dy, activation=activation)
-    assert all(len(plan.products) > 1 for plan in plans[:2])
+    assert all(names(plan).count("hopper") > 1 for plan in plans[:2])

@@ -21,7 +21,7 @@ class Explanation:
     Attributes
     ----------
     backend : str
-        What computes the product: "cublaslt", "gemm", "skinny", "reference" or "host".
+        What computes the product: "hopper", "cublaslt", "gemm", "skinny", "reference" or "host".
     fused : bool
         Whether the whole job is one call of that backend.
     compute_type : lt.ComputeType or None

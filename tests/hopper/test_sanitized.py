@@ -1,0 +1,43 @@
+"""Each path through the kernel once, on small arrays with nothing to spare round them.
+
+Run these under compute-sanitizer. CuPy's pool packs arrays together, which would hide a stray
+access from it.
+"""
+
+import numpy as np
+import pytest
+
+import fuselt
+from fuselt._backends.hopper import HopperConfig
+from support import assert_equal, each, float16, float32, gpu, integers
+
+pytestmark = pytest.mark.gpu
+
+
+def layer(x, weight, bias, term):
+    return [fuselt.linear(x, weight, bias, activation="relu", residual=term)]
+
+
+def training(x, weight, bias, term):
+    y, backward = fuselt.linear_vjp(x, weight, bias, activation="relu")
+    return [y, *backward(term)]
+
+
+def batches(x, weight, bias, term):
+    a, b = x.reshape(2, -1, x.shape[1]), weight.reshape(2, -1, x.shape[1]).transpose(0, 2, 1)
+    return [fuselt.matmul(a, b, out_dtype=float32)]
+
+
+@each("size", [(328, 584, 272), (266, 67, 202), (6, 72, 24)])
+@pytest.mark.parametrize("call", [layer, training, batches])
+@each("config", [HopperConfig("pingpong 64x64", 2), HopperConfig("cooperative 128x192", 1)])
+def test_a_call_stays_inside_its_arrays(hopper, follow, config, call, size):
+    (m, k, n), cupy = size, gpu.cupy
+    shapes = [(m, k), (n, k), (n,), (m, n)]
+    host = [np.sign(integers(shape, float16, seed)) for seed, shape in enumerate(shapes)]
+    follow({"hopper": config})
+    all_but_two = cupy.cuda.Device().attributes["MultiProcessorCount"] - 2
+    with cupy.cuda.using_allocator(None), fuselt.options(sm_carveout=all_but_two):
+        results = call(*map(cupy.asarray, host))
+    for result, expected in zip(results, call(*host), strict=True):
+        assert_equal(result, expected)
