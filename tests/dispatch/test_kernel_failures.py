@@ -7,7 +7,19 @@ from fuselt._backends.skinny import gemv
 from fuselt._jit.kernel import Kernel
 from fuselt._plan.steps import LaunchShape
 from fuselt._runtime import device as device_module
-from support import Arena, Backend, assert_within, blank, expect_linear, float32, layer
+from support import (
+    Arena,
+    Backend,
+    assert_within,
+    blank,
+    check_vjp,
+    expect_linear,
+    float16,
+    float32,
+    gpu,
+    integers,
+    layer,
+)
 from support.planning_gpu import warned
 
 pytestmark = pytest.mark.gpu
@@ -16,14 +28,14 @@ GPU = Backend("auto")
 M, K, N = 2, 256, 1024  # in float32, gemv takes this on every generation
 
 
-def spoil_the_source(monkeypatch):
+def spoil_the_source(monkeypatch, name="gemv"):
     real = Kernel.source
 
     def source(kernel):
-        return "#error spoilt\n" if kernel.name == "gemv" else real(kernel)
+        return "#error spoilt\n" if kernel.name == name else real(kernel)
 
     monkeypatch.setattr(Kernel, "source", source)
-    return "could not compile fuselt_gemv"
+    return f"could not compile fuselt_{name}"
 
 
 def spoil_the_machine_code(monkeypatch):
@@ -82,3 +94,15 @@ def test_it_can_raise_instead_and_writes_nothing(trouble):
             with pytest.raises(fuselt.FuseltError, match=trouble):
                 fuselt.linear(**arena.arrays, activation="silu")
     arena.assert_unchanged()
+
+
+def test_a_layer_and_its_gradients_survive_the_loss_of_hopper(device, monkeypatch):
+    gpu.require_hopper("the hopper backend")
+    monkeypatch.setattr(device, "_functions", {})
+    message = spoil_the_source(monkeypatch, "hopper")
+    with warned() as texts:
+        check_vjp(
+            GPU, *layer(256, 128, 192, float16), integers((256, 192), float16), activation="gelu"
+        )
+    assert texts
+    assert all(message in text and text.endswith("the cublaslt backend") for text in texts)

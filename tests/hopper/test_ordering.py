@@ -5,7 +5,7 @@ import pytest
 
 import fuselt
 from fuselt._backends.hopper import HopperConfig
-from support import assert_equal, each, float16, gpu, integers
+from support import assert_equal, each, float16, gpu, integers, run_threads
 from support.jobs import fused_by_hopper, taking
 
 pytestmark = pytest.mark.gpu
@@ -108,3 +108,17 @@ def test_each_node_of_a_graph_keeps_its_own_addresses_and_rows(hopper):
     for rows, out in zip(counts, outs, strict=True):
         assert_equal(out[:rows], np.roll(x[-rows:], 1, axis=1))
         assert_equal(out[rows:], np.nan)
+
+
+def test_threads_share_a_plan_and_keep_their_own_addresses(hopper):
+    chains = [Chain(hopper, "x", seed) for seed in range(4)]
+    gpu.synchronize()
+
+    def work(index):
+        with fuselt.options(backend="hopper"), gpu.new_stream():
+            chains[index].run()
+
+    run_threads(len(chains), work)
+    gpu.synchronize()
+    for chain in chains:
+        chain.check(LINKS)

@@ -114,6 +114,20 @@ def test_a_residual_and_c_of_any_type_and_layout(hopper, take, tile, case):
         check_matmul(hopper, x, weight.T, c=term, alpha=-2, beta=0.5, bias=bias, layouts=layouts)
 
 
+@each("n", [528, 520])
+def test_c_under_a_gate_whose_second_half_may_not_be_aligned(hopper, n):
+    x, weight, _ = layer(300, 72, n, float16)
+    with taking(fused_by_hopper):
+        check_matmul(
+            hopper,
+            x,
+            weight.T,
+            c=integers((300, n), float16),
+            activation="swiglu",
+            layouts={"b": "transposed"},
+        )
+
+
 @each("tile", KINDS)
 def test_ragged_edges_are_added_to_in_place_only_once(hopper, take, tile):
     x, weight, bias = layer(700, 72, 776, float16)

@@ -67,6 +67,7 @@ VARIANTS = {
     "tf32": layer(*SIZE, float32, activation="gelu", fp32_precision="tf32"),
     "saved sums": forward("gelu", 3072),
     "saved signs": forward("relu", 3072),
+    "odd saved signs": forward("leaky_relu", 3071),
     "odd saved sums": forward("geglu", 3070),
 }
 

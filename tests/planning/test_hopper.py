@@ -14,6 +14,7 @@ from support import (
     Backend,
     bfloat16,
     check_linear,
+    check_matmul,
     check_vjp,
     each,
     float16,
@@ -132,6 +133,27 @@ def test_every_row_count_of_a_layer_takes_six_kernels_at_most(size, activation):
     kernels = {step.kernel for plan in plans for step in plan.steps if isinstance(step, KernelStep)}
     assert "hopper" in {kernel.name for kernel in kernels}
     assert len(kernels) <= 6
+
+
+def test_a_sum_too_long_to_copy_a_row_of_is_left_to_the_library():
+    assert plan_backward(20_000_000, 16, 3, needs="w", batch_invariant=True).backend == "cublaslt"
+
+
+def test_a_gated_weight_of_columns_is_split_once_and_not_copied_again():
+    arrays = {"weight": array(1024, 20_004, dtype=float32).T}
+    options = {"activation": "swiglu", "fp32_precision": "bf16x3", "backend": "hopper"}
+    plan = plan_linear(4096, 1024, 20_004, float32, arrays=arrays, **options)
+    assert names(plan) == ["split_float32", "split_float32", "hopper"]
+
+
+@each("n", [48, 40])
+def test_c_under_a_gate_is_loaded_in_vectors_only_if_both_halves_are_aligned(n):
+    x, weight, _ = layer(40, 24, n, float16)
+    with World().interpreting() as plans, fuselt.options(backend="hopper"):
+        check_matmul(
+            Backend("host"), x, weight.T, c=integers((40, n), float16), activation="swiglu"
+        )
+    assert dict(plans[0].steps[-1].kernel.constants)["HOLDS_ADDEND"] == (n == 48)
 
 
 def test_the_tuner_tries_several_tiles_with_and_without_clusters():

@@ -277,6 +277,7 @@ class _Kernel:
                 self._view(matrix, dtype)  # checks what ALIGNED promises
         inputs = (getattr(p.epilogue, name, None) for name in ("c", "bias", "residual"))
         assert p.reads_out == any(each and each.data == p.epilogue.out.data for each in inputs)
+        assert not k.HOLDS_ADDEND or self.extent.columns % 8 == 0, "a branch is not aligned"
         if k.STORES_BY_TMA:
             width = self.extent.columns * self.formula.result.itemsize
             starts = [p.epilogue.out.data]

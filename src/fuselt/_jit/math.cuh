@@ -74,8 +74,8 @@ __forceinline__ float horner(float x, float highest, Lower... lower) {
 // The normal distribution's mass beyond `distance`, which is at most 40.
 //
 // The approximations are weighted minimax fits of its log2, which keep falling past their ranges.
-// Their relative error is 6e-6 up to 2, 7e-5 up to 5.5, and 2e-3 for as long as the tail can show
-// in the result's type, times any other number of that type: up to 9 in float16, 13 in bfloat16.
+// Their relative error is 6e-6 up to 2, 7e-5 up to 5.5, and 2e-3 up to 9 in float16 or 13 in
+// bfloat16. Past that the tail is too small for the result, even times a gate's other branch.
 template <class T>
 __forceinline__ T normal_tail(T distance) {
   if constexpr (!is_approximate<T>) return T(0.5) * erfc(distance * T(0.70710678118654752440));

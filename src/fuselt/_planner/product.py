@@ -6,7 +6,15 @@ from functools import partial
 
 from fuselt._errors import UnsupportedError
 from fuselt._passes.apply_epilogue import apply_epilogue
-from fuselt._plan.builder import Backend, BackendError, Builder, Choice, Config, Context
+from fuselt._plan.builder import (
+    Backend,
+    BackendError,
+    Builder,
+    Choice,
+    Config,
+    Context,
+    OverBudgetError,
+)
 from fuselt._plan.steps import Plan
 from fuselt._planner.rewrites.batches import simplify_batches
 from fuselt._planner.rewrites.saving import save_in_a_pass
@@ -77,7 +85,7 @@ def plan_alone(context: Context, problem: Problem, choice: Choice) -> Plan | Non
     builder = Builder(replace(context, tuned_choice=lambda _: choice))
     try:
         plan_product(builder, problem)
-    except BackendError:
+    except (BackendError, OverBudgetError):
         return None
     return builder.build()
 

@@ -18,7 +18,8 @@ from fuselt._planner.rewrites.pieces import cut_in_half, largest_batch_axis
 from fuselt._problem.problem import Axis, Problem
 from fuselt._problem.sizes import round_up, upper
 
-_MOST_INDICES = 1 << 30  # of rows, columns, terms and tiles, which the kernel counts in 32 bits
+_MOST_INDICES = 1 << 30  # of rows, columns and tiles, which the kernel counts in 32 bits
+_MOST_TERMS = 1 << 20  # K is never cut, so a copy of the fewest rows must fit in scratch
 _TUNED_TILES = 4
 
 
@@ -85,8 +86,8 @@ class Hopper(Backend):
             return "writes float16, bfloat16 and float32"
         if sum_type(options, problem) != FLOAT32:
             return "has no float16 sums (allow_fp16_accumulation=True)"
-        if max(n, k) > _MOST_INDICES:
-            return "takes no N or K over 2**30"
+        if n > _MOST_INDICES or k > _MOST_TERMS:
+            return "takes no N over 2**30 and no K over 2**20"
         if _weight_scratch_bytes(context, problem) > SCRATCH_FLOOR // 2:
             return "would need too much scratch for a copy of the weight"
         return None
@@ -123,7 +124,8 @@ class Hopper(Backend):
         try:
             with builder.scope():
                 if _is_split(builder.context, problem):
-                    bf16x3.run_as_bf16x3(builder, problem, emit_piece)
+                    is_gated = problem.activation.gated  # see `forms_of`
+                    bf16x3.run_as_bf16x3(builder, problem, emit_piece, b_by_rows=is_gated)
                 else:
                     _emit_whole(builder, problem, config)
         except OverBudgetError:

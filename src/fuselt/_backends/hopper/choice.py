@@ -18,8 +18,16 @@ _CLEAR_WIN = 0.96  # of the library's time, since both estimates are rough
 
 
 def _always_wins(job: Job) -> bool:
-    """Say whether the library would need a pass, which only splitting a long sum can repay."""
+    """Say whether only the library would need a pass, and K is too short for split-K to pay."""
     return not job.library_has_epilogue and job.steps <= _SHORT_SUM_STEPS and not job.copied_bytes
+
+
+def _layer_of(job: Job) -> Job:
+    """Return one key for all of a layer's row counts, and for layers of nearly its size."""
+    copies = (0,) if job.copied_bytes else ()  # their size follows the rows
+    return job._replace(
+        m=0, n=bucket_top(job.n), k_bytes=bucket_top(job.k_bytes), copied_bytes=copies
+    )
 
 
 @lru_cache(maxsize=256)
@@ -44,15 +52,7 @@ def _tiles_of_layer(layer: Job) -> tuple[Tile, ...]:
 @lru_cache(maxsize=256)
 def best_schedule(job: Job) -> Schedule:
     """Return the fastest, among the few tiles of its layer if it is one."""
-    if job.is_layer:
-        n, k_bytes, copied = (
-            bucket_top(job.n),
-            bucket_top(job.k_bytes),
-            (1,) * bool(job.copied_bytes),
-        )
-        tiles = _tiles_of_layer(job._replace(m=0, n=n, k_bytes=k_bytes, copied_bytes=copied))
-    else:
-        tiles = tuple(TILES.values())
+    tiles = _tiles_of_layer(_layer_of(job)) if job.is_layer else tuple(TILES.values())
     return min(job.schedules(tiles), key=lambda schedule: estimate_us(job, schedule))
 
 

@@ -20,6 +20,7 @@ _PORT_LOADS, _L2_LOADS, _L2_STORES = 133, 52, 17.6
 _FLOPS_PER_CLOCK = 4096
 _POWER_LIMITED = 0.9  # the tensor cores' share of that when all of them work
 _STRADDLING = 1.8  # the cost of loading a row that starts in the middle of a line, or is missing
+_FIRST_LOADS = 2.25  # the stages that load before the product is under way
 _RAGGED_STEP = 1.0  # the steps that are lost while TMA makes zeros past the end of K
 _CLUSTER_SLOWDOWN = 1.056
 _TWO_WARPGROUPS = 1.35  # how much sooner they finish one epilogue
@@ -45,21 +46,17 @@ def memory_us(job: Job) -> float:
 def _clocks(job: Job, schedule: Schedule) -> float:
     """Return what the busiest block takes, if all that it reads is in L2."""
     (tile, cluster), tiles, blocks = schedule, job.tiles(schedule), job.blocks(schedule)
-    waves, rows, everywhere = (
-        ceil_div(tiles, blocks),
-        min(tile.m, job.m),
-        job.target.multiprocessors,
-    )
-    load = tiles / waves / everywhere  # the share of the GPU that works
+    waves, rows = ceil_div(tiles, blocks), min(tile.m, job.m)
+    busy = tiles / waves / job.target.multiprocessors  # the share of the GPU that works
 
     a = rows * SWIZZLE_BYTES * (_STRADDLING if job.a_straddles else 1)
     b = tile.n * SWIZZLE_BYTES * (_STRADDLING if job.b_straddles or job.n < tile.n else 1)
     # A cluster spares L2 nothing if the whole GPU is reading the same few rows of `b` at once.
     sharers = cluster if waves > 1 or job.n >= 16 * tile.n or job.b_straddles else 1
-    port = (a + b) / _PORT_LOADS * (2 if 2 * blocks > everywhere else 1)
-    cache = (a + b / sharers) / _L2_LOADS * load
+    port = (a + b) / _PORT_LOADS * (2 if 2 * blocks > job.target.multiprocessors else 1)
+    cache = (a + b / sharers) / _L2_LOADS * busy
     tensor = tile.m * tile.n * SWIZZLE_BYTES / _FLOPS_PER_CLOCK
-    step = overlapped(tensor, tensor * load / _POWER_LIMITED, port, cache, _LEAST_STEP, sharpness=6)
+    step = overlapped(tensor, tensor * busy / _POWER_LIMITED, port, cache, _LEAST_STEP, sharpness=6)
     steps = job.steps + _RAGGED_STEP * (job.k_bytes % SWIZZLE_BYTES != 0)
     product = steps * step * _CLUSTER_SLOWDOWN ** (cluster - 1)
 
@@ -69,13 +66,13 @@ def _clocks(job: Job, schedule: Schedule) -> float:
     per_element = _STORE + _PLAIN_STORE * (not job.stores_by_tma) + addends
     issue = activation + elements * (per_element + _SAVE * job.saves * job.branches)
     results = (1 + job.matrix_addends) / job.branches + job.saves
-    stores = rows * tile.n * job.result_bytes * results / _L2_STORES * load
+    stores = rows * tile.n * job.result_bytes * results / _L2_STORES * busy
     epilogue = overlapped(issue if tile.is_pingpong else issue / _TWO_WARPGROUPS, stores)
 
     later = product + epilogue + _NEW_TILE
     if tile.is_pingpong:
         later = overlapped(product + _CONTENTION * activation, later / 2, stores)
-    return 2.25 * port + product + epilogue + (waves - 1) * later  # the first loads hide nowhere
+    return _FIRST_LOADS * port + product + epilogue + (waves - 1) * later
 
 
 def estimate_us(job: Job, schedule: Schedule) -> float:

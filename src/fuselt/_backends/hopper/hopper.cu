@@ -97,6 +97,7 @@ __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Til
   staging.drain();
 }
 
+// `setmaxnreg` works only if the launch bounds name the blocks on a multiprocessor: one.
 KERNEL(Arguments p, 1) {
   int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
   if (warp == CONSUMER_WARPS && is_elected()) {

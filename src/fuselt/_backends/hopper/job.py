@@ -55,6 +55,8 @@ class Job(NamedTuple):
         target, activation, (m, n, k) = context.target, problem.activation, problem.max_mnk
         a_form, b_form = forms_of(problem)
         forms, matrices = ((problem.a, a_form), (problem.b, b_form)), addends(problem)[1].values()
+        is_one_half_matrix = [view.dtype.itemsize for view in matrices] == [2]
+        has_whole_vectors = n // activation.branches % 8 == 0  # in each branch
         return cls(
             target=target,
             multiprocessors=max(1, target.multiprocessors - context.options.sm_carveout),
@@ -73,8 +75,7 @@ class Job(NamedTuple):
             has_costly_activation=not (activation is IDENTITY or activation.sign_suffices),
             saves="saved_z" in problem.epilogue,
             matrix_addends=len(matrices),
-            holds_addend=[view.dtype.itemsize for view in matrices] == [2]
-            and all_aligned(matrices, 8),
+            holds_addend=is_one_half_matrix and has_whole_vectors and all_aligned(matrices, 8),
             library_has_epilogue=library_has_epilogue(problem),
         )
 

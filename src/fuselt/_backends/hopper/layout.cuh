@@ -18,7 +18,7 @@ constexpr int PATCH_BYTES = PATCH_ROWS * PATCH_ROW_BYTES;
 
 using Accumulators = float[SLABS][TILE_N / 2];
 
-// The warpgroups share 504 registers for each lane.
+// The three warpgroups start with 168 registers a thread, and share them out anew.
 constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
 
 constexpr int PATCHES_OFFSET = STAGES * STAGE_BYTES;

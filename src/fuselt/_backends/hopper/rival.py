@@ -24,7 +24,7 @@ def _area(job: Job) -> int:
 
 
 def _arithmetic_us(job: Job, flops: int) -> float:
-    """A TF32 operation takes as long as two on half types, so K counts in bytes."""
+    """Count K in bytes, since a TF32 operation takes as long as two on half types."""
     return _area(job) * max(job.k_bytes, 128) / flops / job.multiprocessors / job.target.clock_mhz
 
 

@@ -63,13 +63,18 @@ def _parts_of(builder: Builder, view: View, *, is_b: bool, column_major: bool) -
     return parts._replace(shape=(*view.shape[:-1], length), padding=(spare, 0))
 
 
-def run_as_bf16x3(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
-    """Split the matrices, and `plan` the bfloat16 product in chunks of K."""
+def run_as_bf16x3(
+    builder: Builder, problem: Problem, plan: Callable[[Problem], None], *, b_by_rows: bool = False
+) -> None:
+    """Split the matrices, and `plan` the bfloat16 product in chunks of K.
+
+    The parts keep their matrix's order in memory, unless `b_by_rows` rules that out.
+    """
     builder.note("float32 runs as three bfloat16 products, which is faster at this size")
     a_by_columns = problem.a.prefers_column_major and not builder.options.batch_invariant
     a = _parts_of(builder, problem.a, is_b=False, column_major=a_by_columns)
     b = problem.b_parts or _parts_of(
-        builder, problem.b, is_b=True, column_major=problem.b.prefers_column_major
+        builder, problem.b, is_b=True, column_major=problem.b.prefers_column_major and not b_by_rows
     )
     builder.require_room()
     third = static(a.shape[-1]) // 3
