@@ -19,13 +19,13 @@ from support import (
 from support.jobs import padding
 
 
-@pytest.mark.usefixtures("without_hopper")
 def explain(backend, size, dtype=float16, **settings):
     m, k, n = size
     arrays = (backend.xp.empty(shape, dtype) for shape in [(m, k), (n, k), (n,)])
     return fuselt.explain(fuselt.linear, *arrays, **settings)
 
 
+@pytest.mark.usefixtures("without_hopper")
 def test_it_runs_nothing_and_names_the_backend(backend):
     x, weight, bias = layer(64, 256, 256, float16)
     arena = Arena(backend, {"x": x, "weight": weight, "bias": bias, "out": blank(x.shape, float16)})

@@ -178,7 +178,7 @@ def test_what_lies_past_a_ragged_k_is_not_summed(hopper, k):
 def test_tf32_rounds_its_operands_and_does_not_truncate_them(hopper, take, tile):
     x, weight = (np.abs(normal((n, 520), float32, n)) for n in (300, 264))
     with fuselt.options(fp32_precision="tf32"), taking(fused_by_hopper, take(tile, 2)):
-        result = check_linear(hopper, x, weight, activation="silu")
+        result = check_linear(hopper, x, weight, activation="relu")
     assert relative_error(result, widen(x) @ widen(weight).T) < 1e-4  # truncation gives 7e-4
 
 

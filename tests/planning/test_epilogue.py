@@ -19,6 +19,7 @@ from support import (
     float32,
     integers,
     layer,
+    on,
     result_shape,
 )
 from support.planning import PADDED, SKINNY, names
@@ -71,6 +72,14 @@ def test_every_operand_at_once_interpreted(world, case):
 def test_every_operand_at_once(backend, case):
     activation, dtype, saved = case
     check_whole_epilogue(backend, (75, 139, 70), dtype, activation, [saved])
+
+
+@each("case", SAVING)
+@on("hopper")
+def test_every_operand_but_the_scales_at_once(backend, case):
+    activation, dtype, saved = case
+    with fuselt.options(fp32_precision="tf32"):  # exact on this data
+        check_whole_epilogue(backend, (75, 139, 70), dtype, activation, [saved], INPUTS[2:])
 
 
 @each("name", INPUTS)

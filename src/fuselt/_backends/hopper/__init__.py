@@ -82,6 +82,8 @@ class Hopper(Backend):
             return "multiplies float16 and bfloat16, and float32 as 'tf32' or 'bf16x3'"
         if _is_split(context, problem) and not problem.a.dtype == problem.b.dtype == FLOAT32:
             return "takes two float32 matrices under 'bf16x3'"
+        if problem.epilogue.is_scaled:
+            return "has no scales"
         if problem.out.dtype not in (*HALVES, FLOAT32):
             return "writes float16, bfloat16 and float32"
         if sum_type(options, problem) != FLOAT32:

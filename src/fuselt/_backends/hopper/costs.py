@@ -1,7 +1,7 @@
 """The cost model: how long the kernel takes under a schedule.
 
-The constants are a least-squares fit to 7,700 timings of 790 random layers on an H100. Half of the
-estimates are within 7%, and the schedule that they pick is 3% slower than the best on average.
+The constants are a least-squares fit to 6,600 timings of about 1,000 random layers on an H100. The
+schedule that they pick is on average 3% slower than the best.
 """
 
 from fuselt._backends.hopper.job import Job, Schedule
@@ -11,20 +11,22 @@ from fuselt._problem.sizes import ceil_div
 _COLD_ROWS = 128  # up to here the weights are the traffic, and a model finds them out of cache
 
 # In clocks.
-_LAUNCH, _LEAST_STEP, _NEW_TILE = 2500, 250, 400
+_LAUNCH, _LEAST_STEP, _NEW_TILE = 2500, 250, 430
 # In clocks for each element of a thread's fragments.
-_STORE, _PLAIN_STORE, _HELD_ADDEND, _ADDEND, _SAVE = 11, 17.5, 12, 60, 9.5
-_ACTIVATION = {2: 18.5, 4: 98}  # by the result's size: half types take approximate functions
-# In bytes per clock. Two multiprocessors share one port to L2.
-_PORT_LOADS, _L2_LOADS, _L2_STORES = 133, 52, 17.6
+_STORE, _PLAIN_STORE, _HELD_ADDEND, _ADDEND, _SAVE = 11.7, 7, 26, 60, 9.5
+_GELU = {2: 18.7, 4: 110}  # by the result's size: half types take approximate functions
+# In bytes per clock and multiprocessor. Two multiprocessors share one port to L2.
+_PORT_LOADS, _L2_LOADS = 139, 59
 _FLOPS_PER_CLOCK = 4096
-_POWER_LIMITED = 0.9  # the tensor cores' share of that when all of them work
+# The power limit, in busy tensor cores for each multiprocessor, and what a load draws of it.
+_POWER_LIMIT, _BYTES_FOR_ONE_CLOCK = 1.09, 137
 _STRADDLING = 1.8  # the cost of loading a row that starts in the middle of a line, or is missing
-_FIRST_LOADS = 2.25  # the stages that load before the product is under way
+_FIRST_LOADS = 2.4  # the stages that load before the product is under way
 _RAGGED_STEP = 1.0  # the steps that are lost while TMA makes zeros past the end of K
-_CLUSTER_SLOWDOWN = 1.056
-_TWO_WARPGROUPS = 1.35  # how much sooner they finish one epilogue
-_CONTENTION = 0.58  # the share of an activation's time that the other warpgroup's product loses
+_CLUSTER_SLOWDOWN = 1.05
+_TWO_WARPGROUPS = 1.45  # how much sooner they finish one epilogue
+_CONTENTION = 0.6  # the share of an activation's time that the other warpgroup's product loses
+_ADDEND_SLOWDOWN = 1.2  # of memory, which then delivers half lines
 _MEMORY_EFFICIENCY = 0.85
 
 
@@ -56,26 +58,26 @@ def _clocks(job: Job, schedule: Schedule) -> float:
     port = (a + b) / _PORT_LOADS * (2 if 2 * blocks > job.target.multiprocessors else 1)
     cache = (a + b / sharers) / _L2_LOADS * busy
     tensor = tile.m * tile.n * SWIZZLE_BYTES / _FLOPS_PER_CLOCK
-    step = overlapped(tensor, tensor * busy / _POWER_LIMITED, port, cache, _LEAST_STEP, sharpness=6)
+    power = (tensor + (a + b / sharers) / _BYTES_FOR_ONE_CLOCK) * busy / _POWER_LIMIT
+    step = overlapped(tensor, power, port, cache, _LEAST_STEP, sharpness=6)
     steps = job.steps + _RAGGED_STEP * (job.k_bytes % SWIZZLE_BYTES != 0)
     product = steps * step * _CLUSTER_SLOWDOWN ** (cluster - 1)
 
     elements = tile.m * tile.n / 128 / job.branches
-    activation = elements * job.has_costly_activation * _ACTIVATION[job.result_bytes]
+    activation = elements * job.activation_cost * _GELU[job.result_bytes]
     addends = _HELD_ADDEND if job.holds_addend else _ADDEND * job.matrix_addends
     per_element = _STORE + _PLAIN_STORE * (not job.stores_by_tma) + addends
     issue = activation + elements * (per_element + _SAVE * job.saves * job.branches)
-    results = (1 + job.matrix_addends) / job.branches + job.saves
-    stores = rows * tile.n * job.result_bytes * results / _L2_STORES * busy
-    epilogue = overlapped(issue if tile.is_pingpong else issue / _TWO_WARPGROUPS, stores)
+    epilogue = issue if tile.is_pingpong else issue / _TWO_WARPGROUPS
 
     later = product + epilogue + _NEW_TILE
     if tile.is_pingpong:
-        later = overlapped(product + _CONTENTION * activation, later / 2, stores)
+        later = overlapped(product + _CONTENTION * activation, later / 2, sharpness=5)
     return _FIRST_LOADS * port + product + epilogue + (waves - 1) * later
 
 
 def estimate_us(job: Job, schedule: Schedule) -> float:
     """Return the time of the launch."""
     clock, memory = job.target.clock_mhz, memory_us(job) / _MEMORY_EFFICIENCY
+    memory *= _ADDEND_SLOWDOWN**job.matrix_addends
     return _LAUNCH / clock + overlapped(_clocks(job, schedule) / clock, memory)

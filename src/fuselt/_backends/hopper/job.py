@@ -9,11 +9,15 @@ from fuselt._plan.builder import Context
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.rival import library_has_epilogue
 from fuselt._plan.target import Target
-from fuselt._problem.activations import IDENTITY
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, round_up, upper
 
 _BAND_ROWS = 2048  # about as many as a wave of tiles has columns
+_ACTIVATION_COSTS = {
+    **dict.fromkeys(("identity", "relu", "leaky_relu"), 0.0),
+    **dict.fromkeys(("sigmoid", "silu", "swiglu"), 0.5),
+    **dict.fromkeys(("gelu_tanh", "geglu_tanh"), 0.6),
+}
 
 
 class Schedule(NamedTuple):
@@ -43,7 +47,7 @@ class Job(NamedTuple):
     copied_bytes: tuple[int, ...]  # of each matrix that is copied first
     result_bytes: int  # of an element
     stores_by_tma: bool
-    has_costly_activation: bool
+    activation_cost: float  # against that of GELU
     saves: bool  # `z`, for a backward pass
     matrix_addends: int
     holds_addend: bool  # there is one, which waits in registers during the product
@@ -72,7 +76,7 @@ class Job(NamedTuple):
             copied_bytes=tuple(view.max_bytes for view, form in forms if form.is_copied),
             result_bytes=problem.out.dtype.itemsize,
             stores_by_tma=bool(tma_outputs(problem)),
-            has_costly_activation=not (activation is IDENTITY or activation.sign_suffices),
+            activation_cost=_ACTIVATION_COSTS.get(activation.name, 1.0),
             saves="saved_z" in problem.epilogue,
             matrix_addends=len(matrices),
             holds_addend=is_one_half_matrix and has_whole_vectors and all_aligned(matrices, 8),
@@ -88,7 +92,7 @@ class Job(NamedTuple):
         """Say whether the kernel can be built with this tile, and would run well."""
         if tile.n // self.branches % (32 if self.b_is_k_major else SLAB):
             return False
-        if self.has_costly_activation and self.result_bytes == 4:
+        if self.activation_cost and self.result_bytes == 4:
             return tile.sums_per_thread <= 112  # exact functions outgrow the instruction cache
         if self.saves and not self.stores_by_tma:
             return tile.sums_per_thread <= 96  # any more would spill registers, here and below

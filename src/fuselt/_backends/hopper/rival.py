@@ -11,11 +11,11 @@ from fuselt._backends.hopper.job import Job
 _LAUNCH_US, _PASS_US = 2.5, 1.7
 _STEP_US, _MOST_STEPS = 0.088, 51  # it splits a longer sum
 # For each multiprocessor and clock.
-_FLOPS, _UNALIGNED_FLOPS, _GELUS = 3250, 1000, 18.6
-_LOADED_BYTES, _STORED_BYTES = 59, 13.1
-_STRADDLING_SLOWDOWN, _UNALIGNED_SLOWDOWN = 1.2, 1.3
+_FLOPS, _UNALIGNED_FLOPS, _GELUS = 3270, 1000, 12
+_LOADED_BYTES, _STORED_BYTES = 58, 14
+_STRADDLING_SLOWDOWN, _UNALIGNED_SLOWDOWN = 1.2, 1.45
 _MEMORY_EFFICIENCY = 0.835
-_PASS_EFFICIENCY = 1.16  # over 1, since L2 still holds some of what a pass reads
+_PASS_EFFICIENCY = 1.12  # over 1, since L2 still holds some of what a pass reads
 
 
 def _area(job: Job) -> int:
@@ -39,11 +39,12 @@ def library_us(job: Job) -> float:
     z = elements * job.result_bytes
     side = math.sqrt(_area(job) / job.multiprocessors)  # of a square for each multiprocessor
     loads = 2 * side * job.k_bytes / _LOADED_BYTES / job.target.clock_mhz
-    slowdown = _STRADDLING_SLOWDOWN if job.a_straddles or job.b_straddles else 1
+    straddles = job.a_straddles or job.b_straddles or job.copied_bytes  # it pads only to 16 bytes
+    slowdown = _STRADDLING_SLOWDOWN if straddles else 1
     latency = _STEP_US * min(job.steps, _MOST_STEPS)
     product = overlapped(slowdown * _arithmetic_us(job, _FLOPS), slowdown * loads, latency)
-    clocks = z * (1 + job.matrix_addends) / _STORED_BYTES
-    if job.library_has_epilogue and job.has_costly_activation:
+    clocks = z * (1 + job.matrix_addends / 2) / _STORED_BYTES
+    if job.library_has_epilogue and job.activation_cost:
         clocks += elements / _GELUS
     epilogue = clocks / job.multiprocessors / job.target.clock_mhz
     memory = memory_us(job._replace(branches=1, saves=False)) / _MEMORY_EFFICIENCY
