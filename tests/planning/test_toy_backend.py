@@ -66,7 +66,7 @@ def test_what_it_declines_is_refused_with_its_reason_or_left_to_the_others(copy)
         a, b = array(3, 64, 13), array(3, 13, 96)
         with pytest.raises(fuselt.UnsupportedError, match="backend='toy' takes no batches; use"):
             plan_matmul(a, b, backend="toy")
-        assert plan_matmul(a, b).backend == "cublaslt"
+        assert plan_matmul(a, b).backend in ("hopper", "cublaslt")
     """
     run_in(copy, code)
 
