@@ -1,4 +1,4 @@
-"""Fused linear layers for CuPy, on cuBLASLt."""
+"""Fused linear layers for CuPy."""
 
 from fuselt import lt
 from fuselt._api.explanation import Explanation, explain
