@@ -201,8 +201,48 @@ def choices(record: Record) -> Iterator[Table]:
     )
 
 
+def broad(record: Record) -> Iterator[Table]:
+    rows = sorted(record.get("calls", ()), key=lambda row: row["speed"])
+
+    def spread(kind: str, speeds: list[float]) -> list[str]:
+        low, *_, high = statistics.quantiles(speeds * 2, n=10, method="inclusive")
+        figures = statistics.geometric_mean(speeds), speeds[0], low, statistics.median(speeds), high
+        slower = sum(speed < 1 / 1.15 for speed in speeds)
+        return [kind, str(len(speeds)), *(cell(each, ".2f") for each in figures), str(slower)]
+
+    kinds = {"all": [row["speed"] for row in rows]} if rows else {}
+    for row in rows:
+        kinds.setdefault(row["kind"], []).append(row["speed"])
+    yield Table(
+        "Speed against the better of PyTorch and CuPy",
+        ["kind", "calls", "mean", "worst", "10%", "median", "90%", "over 15% slower"],
+        [spread(*each) for each in sorted(kinds.items(), key=lambda item: -len(item[1]))],
+    )
+    yield Table(
+        "The worst calls, us (' marks a view that is not C-contiguous)",
+        ["call", "plan", "fuselt", "torch", "cupy"],
+        [
+            [row["call"], row["plan"], *(cell(row["us"].get(n)) for n in ("fuselt", "torch", "cupy"))]
+            for row in rows[:30]
+        ],
+    )
+
+
+def sizes(record: Record) -> Iterator[Table]:
+    yield Table(
+        "Median host time of a call at a new size, us",
+        ["call", "sizes", "fuselt", "torch", "fuselt's mean"],
+        [
+            [name, str(row["sizes"]), *(cell(row[key]) for key in ("fuselt", "torch", "mean"))]
+            for name, row in record.get("calls", {}).items()
+        ],
+    )
+
+
 TABLES: dict[str, Callable[[Record], Iterator[Table]]] = {
+    "broad": broad,
     "choices": choices,
+    "sizes": sizes,
     "host": host,
     "shapes": shapes,
     "training": training,

@@ -29,6 +29,8 @@ Burst = Callable[[int], object]
 
 SAMPLE_US = 600.0  # long enough to hide a graph's launch and the events' resolution
 MOST_CALLS = 100  # in one sample, unless a rotation is longer
+BRIEF_US, BRIEF_CALLS = 200.0, 16
+STALL_NS = 100_000  # for each call, which is longer than the host takes to queue it
 LEAST_REST_S, REST_PER_WORK = 0.003, 3
 FEW_ROWS = 128  # up to here the weights are the traffic, and a real model finds them cold
 
@@ -120,6 +122,21 @@ def device_times(
     return {name: summarise(samples[name], samplers[name].method) for name in calls}
 
 
+def brief_times(calls: Mapping[str, Call], *, stalled: Collection[str] = ()) -> dict[str, float]:
+    """Return device times in a few milliseconds, for sweeps. Each call has been made before.
+
+    Those named in ``stalled`` cannot be captured, so they are queued behind a kernel that waits.
+    """
+    samplers = {
+        name: _sampler(call, 1, "stalled" if name in stalled else "graph", BRIEF_US, BRIEF_CALLS)
+        for name, call in calls.items()
+    }
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for name in shuffled_rounds(calls, 3):
+        samples[name].append(samplers[name].sample())
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
 def host_times(
     bursts: Mapping[str, Burst], *, count: int = 100, rounds: int = 51, wait: bool = False
 ) -> dict[str, Timing]:
@@ -154,6 +171,16 @@ def host_samples(
     return samples
 
 
+_stall = cupy.RawKernel(
+    """extern "C" __global__ void stall(long long ns) {
+      long long start, now;
+      asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+      do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now - start < ns);
+    }""",
+    "stall",
+)
+
+
 class _Sampler:
     """A fixed number of calls, launched as one graph or one by one."""
 
@@ -177,7 +204,11 @@ class _Sampler:
 
     def sample(self) -> float:
         # The untimed launch hides the next one's latency and brings the caches to a steady state.
-        self.launch()
+        if self.method == "stalled":
+            _stall((1,), (1,), (cupy.int64(STALL_NS * (self.count + 1)),))
+            self.burst(1)
+        else:
+            self.launch()
         self.start.record(self.stream)
         self.launch()
         self.stop.record(self.stream)
@@ -185,8 +216,10 @@ class _Sampler:
         return cupy.cuda.get_elapsed_time(self.start, self.stop) * 1e3 / self.count
 
 
-def _sampler(call: Call, period: int, method: str) -> _Sampler:
-    """Return a sampler of about SAMPLE_US, sized by a trial of one period."""
+def _sampler(
+    call: Call, period: int, method: str, us: float = SAMPLE_US, most: int = MOST_CALLS
+) -> _Sampler:
+    """Return a sampler of about that duration, sized by a trial of one period."""
     trial = _Sampler(call, period, method)
-    periods = min(math.ceil(SAMPLE_US / (trial.sample() * period)), MOST_CALLS // period)
+    periods = min(math.ceil(us / (trial.sample() * period)), most // period)
     return trial if periods <= 1 else _Sampler(call, periods * period, method)

@@ -86,7 +86,7 @@ def install_tuning_file(folder, target):
 
 def test_the_tuning_file_s_section_is_still_found():
     h200 = HOPPER._replace(name="NVIDIA H200", multiprocessors=132, cublas_version=(13, 1, 0))
-    assert Store(RELEASE).has(section_of(h200, fuselt.Options()))
+    assert Store(RELEASE).keys(section_of(h200, fuselt.Options()))
 
 
 @pytest.mark.usefixtures("without_hopper")

@@ -15,7 +15,7 @@ from kernels.layout import compile_expecting, layout_of
 from support import each, float16
 
 HOPPER = (9, 0)
-ROWS = Dynamic("rows", 64)
+ROWS = Dynamic(("rows",), 64)
 VIEW = View("x", float16, (ROWS, 32), (64, 2))
 BATCH = View("y", float16, (2, 3, 8, 32), (1536, 512, 64, 2))
 MAP = TensorMap.of(VIEW, (8, 32))

@@ -26,7 +26,7 @@ SHARED_BYTES = 4 * BOX_ROWS * BOX_COLUMNS + 8  # a box and a barrier
 
 def plan_copy(for_gpu):
     builder = Builder(Context(for_gpu, fuselt.get_options(), BACKENDS))
-    source = View("source", float32, (Dynamic("rows", MOST_ROWS), COLUMNS), (4 * COLUMNS, 4))
+    source = View("source", float32, (Dynamic(("rows",), MOST_ROWS), COLUMNS), (4 * COLUMNS, 4))
     out = View("out", float32, (MOST_ROWS, BOX_COLUMNS), (4 * BOX_COLUMNS, 4))
     add_kernel(
         builder,

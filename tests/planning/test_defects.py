@@ -6,11 +6,10 @@ import fuselt
 from fuselt import lt
 from fuselt._backends.cublas import defects
 from fuselt._dispatch import fallback
-from fuselt._dispatch.checked import ROWS
 from fuselt._dtypes import E4M3, INT8
 from fuselt._operations.linear import Layer
 from fuselt._problem.activations import IDENTITY
-from fuselt._problem.sizes import upper
+from fuselt._problem.sizes import ROWS, upper
 from fuselt._problem.variables import SCRATCH
 from support import each, float16, float32, float64
 from support.planning import (

@@ -28,7 +28,7 @@ from support.planning import address_of, span_of
 from support.planning_interpreter import Machine, poisoned
 from support.planning_runs import World, draw_world, seeded
 
-SIZE = Dynamic("size", 40)
+SIZE = Dynamic(("size",), 40)
 AXES = ("m", "n", "k", "batch")
 # The axes of each operand. None is one of size 1.
 OPERANDS = {
@@ -66,8 +66,11 @@ def test_only_upper_gives_the_bound():
     assert upper(SIZE) != SIZE
     with pytest.raises(StaticSizeNeededError):
         static(SIZE)
-    with pytest.raises(StaticSizeNeededError):
-        size_product((SIZE, 2))
+
+
+def test_a_product_of_sizes_follows_them_all():
+    product = size_product((SIZE, 2, Dynamic(("other",), 16), SIZE))
+    assert (upper(product), resolved(product, {"size": 33, "other": 9})) == (51200, 33 * 33 * 18)
 
 
 @each("period", [2, 4, 8])
@@ -139,7 +142,8 @@ class Product:
             assert same_bits(rooms[name], before[name]), f"{name} is written past its size"
 
     def check_both_ends_of_the_buckets(self, plan):
-        tops = {size.name: size.upper for size in self.sizes.values() if isinstance(size, Dynamic)}
+        dynamic = (size for size in self.sizes.values() if isinstance(size, Dynamic))
+        tops = {size.names[0]: size.upper for size in dynamic}
         self.check(plan, {name: top - bucket_width(top) + 1 for name, top in tops.items()})
         self.check(plan, tops)
 
@@ -171,7 +175,7 @@ def draw_product(random, axes):
     sizes["batch"] = random.choice([1, 1, 1, 3])
     for axis in axes:
         top = random.choice([16, 24] if axis == "batch" else [16, 40, 144])
-        sizes[axis] = Dynamic(f"size of {axis}", top)
+        sizes[axis] = Dynamic((f"size of {axis}",), top)
     groups = [["bias"], ["c"], ["residual"], ["row_scale", "column_scale"], ["saved_z"]]
     extras = [name for group in groups if random.random() < 0.3 for name in group]
     by_columns = [name for name in ("a", "b", "c", "out") if random.random() < 0.35]

@@ -136,9 +136,9 @@ def test_a_fallback_that_must_be_cut_in_pieces_stays_on_gemm():
         return plan_with_fallback(attempt, 100_000).plan
 
     try:
-        assert plan(exact=False).backend == "gemm"
+        assert plan(exact=()).backend == "gemm"
     except StaticSizeNeededError:  # the dispatcher then asks again
-        assert plan(exact=True).backend == "gemm"
+        assert plan(exact=["rows"]).backend == "gemm"
 
 
 def test_empty_products_ask_the_library_nothing():

@@ -8,15 +8,22 @@ import pytest
 from hypothesis import strategies as st
 
 import fuselt
-from fuselt._dispatch.checked import ROWS
 from fuselt._operations.base import Operation, Result
 from fuselt._operations.linear import Layer
 from fuselt._operations.matmul import Matmul
 from fuselt._problem.activations import IDENTITY, RELU
-from fuselt._problem.sizes import LARGEST_UNBUCKETED, Dynamic, bucket_top, bucket_width
+from fuselt._problem.sizes import (
+    LARGEST_UNBUCKETED,
+    ROWS,
+    Dynamic,
+    bucket_top,
+    bucket_width,
+    resolved,
+    upper,
+)
 from fuselt._problem.views import dense_strides
 from support import bfloat16, each, float16, float32
-from support.planning import _at, address_of, array, inspect
+from support.planning import NOT_ROWS, _at, address_of, array, inspect, span
 from support.planning_runs import seeded
 
 LAYER = Layer(IDENTITY, None, False)
@@ -25,7 +32,10 @@ K, N = 16, 24
 
 
 def read(x, *, operation=LAYER, exact=False, **others):
-    return inspect(operation, {"x": x, "weight": array(N, K), **others}, exact=exact)
+    """Return the checked call, its folded rows and its key, with no other size dynamic."""
+    arrays, names = {"x": x, "weight": array(N, K), **others}, [*NOT_ROWS, *[ROWS] * exact]
+    call, sizes, key = inspect(operation, arrays, exact=names)
+    return call, sizes[ROWS], key
 
 
 def key_of(x, **keywords):
@@ -49,13 +59,14 @@ class RefusalIsAResult(Layer):
 
 
 LEADING = [(), (0,), (1,), (8,), (2, 4), (33,), (40,), (41,), (5, 8), (8, 5), (1, 36), (2, 3, 6)]
+LEADING += [(35,), (39,), (K,), (N,), (11, 9), (13, 11), (11, 11)]
 TRAITS = {
     "is_present": [True, False],
     "leading": [None, *LEADING],  # None for the call's
-    "extra_columns": [0, 1],
+    "extra_columns": [0, 1, 3],
     "dtype": [float16, bfloat16, float32],
     "offset": [0, 1, 2, 4, 8, 16],
-    "gap": [0, 1, 8],  # after each row
+    "gap": [0, 1, 8, -1, -2],  # after each row
     "outer_gap": [0, 8],
     "order": ["rows", "columns", "reversed", "repeated"],
     "is_in_out": [False, True],
@@ -80,13 +91,15 @@ def operand_with(name, traits, leading, memory):
     return inside(base, traits["offset"], *shape, dtype=traits["dtype"], strides=strides)
 
 
-def all_that_a_plan_sees(call, rows):
-    """A new result's leading axes are left out if they are folded: each call supplies its own."""
-    results = {
-        name: (shape[-1:] if rows else shape, dtype)
-        for name, (shape, dtype) in call.new_results.items()
-    }
-    return call.views, results, call.overlapping, call.in_place
+def assert_describes(views, arrays, sizes):
+    """At the call's own sizes each view is its array, and no size is past its bound."""
+    for name, given in arrays.items():
+        view = views[name]
+        shape, strides = ([resolved(n, sizes) for n in each] for each in (view.shape, view.strides))
+        assert all(n <= upper(size) for n, size in zip(shape, view.shape, strict=True))
+        assert math.prod(shape) == given.size
+        if given.size:
+            assert span(0, shape, strides, 1) == span(0, given.shape, given.strides, 1)
 
 
 def changed(random, traits, count):
@@ -113,8 +126,11 @@ def test_equal_keys_mean_equal_checked_calls():
                 for name, own in traits.items()
                 if own["is_present"] or name in operation.required
             }
-            call, rows, key = inspect(operation, arrays, exact=random.random() < 0.2)
-            found, shape = all_that_a_plan_sees(call, rows), arrays["x"].shape
+            exact = random.choice([(), (), (), NOT_ROWS, [ROWS]])
+            call, sizes, key = inspect(operation, arrays, exact=exact)
+            is_refused, shape = "refused" in operation.check(arrays), arrays["x"].shape
+            found = is_refused, call.views, call.new_results, call.overlapping, call.in_place
+            assert_describes(call.views, arrays, sizes)
             first, first_shape = seen.setdefault(key, (found, shape))
             assert found == first, (leading, traits)
             if shape != first_shape:
@@ -162,7 +178,7 @@ def test_rows_are_dynamic_unless_they_are_few_or_wanted_exactly():
         assert call.views["out"].shape[0] == call.views["x"].shape[0]
         return call.views["x"].shape[0]
 
-    assert rows_of(33) == Dynamic(ROWS, 40)
+    assert rows_of(33) == Dynamic((ROWS,), 40)
     assert rows_of(33, exact=True) == 33
     assert rows_of(LARGEST_UNBUCKETED) == LARGEST_UNBUCKETED
     exact = [key_of(array(rows, K), exact=True) for rows in (33, 40)]
@@ -189,7 +205,7 @@ def test_leading_axes_that_fold_into_rows(case):
     others = {name: array(*each) for name, each in others.items()}
     call, rows, key = read(array(*shape, strides=strides), **others)
     x = call.views["x"]
-    assert (rows, x.shape, x.strides) == (40, (Dynamic(ROWS, 40), K), (2 * row_stride, 2))
+    assert (rows, x.shape, x.strides) == (40, (Dynamic((ROWS,), 40), K), (2 * row_stride, 2))
     matrices = {n: array(40, N) if each.ndim > 1 else each for n, each in others.items()}
     assert key == key_of(array(40, K, strides=(row_stride, 1)), **matrices)
 
@@ -216,7 +232,7 @@ def test_leading_axes_that_stay_as_they_are(case):
 
 @pytest.mark.parametrize(("b", "rows"), [((K, N), 40), ((5, K, N), 0), ((K,), 0)])
 def test_rows_fold_only_against_one_matrix(b, rows):
-    assert inspect(MATMUL, {"a": array(5, 8, K), "b": array(*b)})[1] == rows
+    assert inspect(MATMUL, {"a": array(5, 8, K), "b": array(*b)})[1][ROWS] == rows
 
 
 @pytest.mark.parametrize(
@@ -275,8 +291,8 @@ class Many(Operation):
 @each("leading", [(40,), (2, 2, 2, 5)])
 def test_each_of_forty_operands_is_read_and_is_in_the_key(leading):
     arrays = {name: array(*leading, 8 + index) for index, name in enumerate(Many.operands)}
-    call, rows, key = inspect(Many(), arrays)
-    assert rows == math.prod(leading)
+    call, sizes, key = inspect(Many(), arrays, exact=NOT_ROWS)
+    assert sizes[ROWS] == math.prod(leading)
     assert {name: view.shape[1] for name, view in call.views.items()} == {
         name: each.shape[-1] for name, each in arrays.items()
     }
@@ -284,7 +300,7 @@ def test_each_of_forty_operands_is_read_and_is_in_the_key(leading):
     for name in Many.operands[1:-1]:
         shape = arrays[name].shape
         for other in (None, array(*shape, offset=1), inside(arrays["out"], 0, *shape)):
-            call, _, key = inspect(Many(), arrays | {name: other})
+            call, _, key = inspect(Many(), arrays | {name: other}, exact=NOT_ROWS)
             keys.append(key)
         assert call.overlapping == {name}
     assert len(set(keys)) == len(keys)

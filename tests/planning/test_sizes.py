@@ -4,8 +4,7 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from fuselt._dispatch.checked import ROWS
-from fuselt._problem.sizes import LARGEST_UNBUCKETED, Dynamic, bucket_top, bucket_width
+from fuselt._problem.sizes import LARGEST_UNBUCKETED, ROWS, Dynamic, bucket_top, bucket_width
 from support import each
 from support.planning import Script, array, only_call, plan_backward, plan_linear
 

@@ -11,7 +11,7 @@ from fuselt import lt
 from fuselt._backends.cublas.config import LibraryConfig
 from fuselt._backends.cublas.runtime.library import Library
 from fuselt._backends.cublas.step import LibraryStep
-from fuselt._dispatch.checked import ROWS
+from fuselt._dispatch.checked import SIZE_NAMES
 from fuselt._dispatch.dispatcher import Dispatcher
 from fuselt._dispatch.fallback import Attempt
 from fuselt._operations.linear import Layer, QuantizedLayer
@@ -20,7 +20,7 @@ from fuselt._operations.training import Backward, BiasForm
 from fuselt._plan.steps import KernelStep
 from fuselt._plan.target import Target
 from fuselt._problem.activations import IDENTITY, parse_activation
-from fuselt._problem.sizes import StaticSizeNeededError
+from fuselt._problem.sizes import ROWS, StaticSizeNeededError
 from fuselt._problem.views import dense_strides
 from fuselt._tuning.chooser import Chooser
 from support.data import float16, float32
@@ -137,11 +137,12 @@ def array(*shape, dtype=float16, strides=None, offset=0):
     return _at(address, shape, dtype, tuple(stride * dtype.itemsize for stride in strides))
 
 
+NOT_ROWS = SIZE_NAMES[1:]
 _dispatcher_of = functools.cache(Dispatcher)  # a key holds its dispatcher's number
 
 
-def inspect(operation, arrays, script=None, *, exact=False):
-    """Have a dispatcher read `arrays`. Return the checked call, its folded rows and its key."""
+def inspect(operation, arrays, script=None, *, exact=()):
+    """Have a dispatcher read `arrays`. Return the checked call, its variables and its key."""
     on_device = {
         name: _at(address_of(each), each.shape, each.dtype, each.strides)
         for name, each in arrays.items()
@@ -153,21 +154,21 @@ def inspect(operation, arrays, script=None, *, exact=False):
 def plan_call(
     operation, arrays, script=None, *, choose=None, failed=(), saves_memory=False, **options
 ):
-    """Return the plan for the bucket or, if it can have none, for the row count.
+    """Return the plan that has the fewest exact sizes, as the dispatcher finds it.
 
     `choose` is the tuned choice, or a function from a product to it.
     """
     chooser = choose if callable(choose) else lambda _: choose or {}
 
-    def build(exact):
-        with fuselt.options(**options):
-            call, _, _ = inspect(operation, arrays, script, exact=exact)
-        return Attempt(call, frozenset(failed), saves_memory).build(chooser)
-
-    try:
-        return build(exact=False)
-    except StaticSizeNeededError:
-        return build(exact=True)
+    exact = set()
+    while True:
+        try:
+            with fuselt.options(**options):
+                call, _, _ = inspect(operation, arrays, script, exact=exact)
+            return Attempt(call, frozenset(failed), saves_memory).build(chooser)
+        except StaticSizeNeededError as need:
+            assert need.names - exact  # noqa: PT017
+            exact |= need.names
 
 
 def plan_with_fallback(attempt, rows):

@@ -14,9 +14,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from fuselt import lt
-from fuselt._jit.arguments import TensorMap, linear_form
+from fuselt._jit.arguments import TensorMap, as_sum
 from fuselt._plan.steps import KernelStep
 from fuselt._problem.activations import IDENTITY
+from fuselt._problem.sizes import resolved
 from fuselt._problem.variables import SCRATCH, Double
 from support.activations import function_of
 from support.arrays import FILLER
@@ -65,10 +66,10 @@ class Machine:
         if isinstance(argument, tuple):
             return getattr(argument, "_make", tuple)(map(self.bound, argument))
         if isinstance(argument, TensorMap):
-            address, shape = self.bound((argument.address, argument.shape))
-            return dataclasses.replace(argument, address=address, shape=shape)
-        constant, terms = linear_form(argument)
-        bits = constant + sum(factor * self.variables[name] for name, factor in terms)
+            address, *axes = self.bound((argument.address, argument.shape, argument.strides))
+            return dataclasses.replace(argument, address=address, shape=axes[0], strides=axes[1])
+        constant, terms = as_sum(argument)
+        bits = constant + sum(resolved(term, self.variables) for term in terms)
         is_double = isinstance(argument, float | Double)
         return struct.unpack("d", struct.pack("q", bits))[0] if is_double else bits
 
@@ -142,6 +143,13 @@ def _call_library(machine, step):
         if gemm.epilogue & flag:
             total = function_of(name).value(total)
     matrix(gemm.d, at.d, writes=True)[...] = total
+
+
+def _require_whole_vectors(matrix, width):
+    *axes, (length, step) = zip(matrix.shape, matrix.strides, strict=True)
+    starts = (address_of(matrix), *(stride for size, stride in axes if size > 1))
+    assert width == 1 or (step == matrix.itemsize and length % width == 0)
+    assert width == 1 or not any(start % (width * matrix.itemsize) for start in starts)
 
 
 class _Kernel:
@@ -242,6 +250,33 @@ class _Kernel:
         a, b = (p.tall, p.few) if k.TALL_IS_A else (p.few, p.tall)
         product = self._multiply(a, b, p.k, [k.Source] * 2, in_vectors=True)
         self._epilogue(product, in_vectors=False)
+
+    def direct(self):
+        p, k, e = self.p, self.k, self.extent
+        (blocks, _, _), (lanes, items, warps) = self.step.shape.grid, self.step.shape.block
+        assert blocks * items >= e.batches * -(-e.rows // k.TILE_M) * -(-e.columns // k.TILE_N)
+        assert (lanes * items * warps, lanes * warps > 1) == (k.THREADS, k.IS_SLICED)
+        assert p.k % k.DEPTH == 0
+        a, b = (
+            self._view(matrix, k.Source, rows, p.k, in_vectors=False)
+            for matrix, rows in ((p.a, e.rows), (p.b, self.z_columns))
+        )
+        for matrix, along_k, down in ((a, k.A_ALONG_K, k.A_DOWN), (b, k.B_ALONG_K, k.B_DOWN)):
+            _require_whole_vectors(*((matrix, k.DEPTH) if along_k else (matrix.mT, down)))
+        assert e.columns % k.B_DOWN == 0
+        product = widen(a) @ widen(b).mT
+        if k.IS_IN_PARTS:
+            product[1:] = 0  # any split of the sum will do
+        self._epilogue(product)
+
+    def sum_parts(self):
+        p = self.p
+        starts = (p.parts.data + part * p.part_stride for part in range(p.count))
+        parts = (
+            self._view(p.parts._replace(data=start), self.k.Accumulator, None, self.z_columns)
+            for start in starts
+        )
+        self._epilogue(sum(map(widen, parts)))
 
     def small_k(self):
         self._epilogue(self._multiply(self.p.a, self.p.b, self.k.K, [self.k.Source] * 2))

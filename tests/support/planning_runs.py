@@ -19,7 +19,7 @@ from fuselt._backends.cublas.config import LibraryConfig
 from fuselt._backends.hopper import HopperConfig
 from fuselt._backends.hopper.tiles import TILES
 from fuselt._dispatch import dispatcher
-from fuselt._dispatch.checked import ROWS
+from fuselt._dispatch.checked import SIZE_NAMES
 from fuselt._dispatch.operands import by_name
 from fuselt._passes import activation_backward
 from fuselt._plan import builder
@@ -119,12 +119,13 @@ def _region(operation, name, array):
 
 
 def _execute(plan, operation, arrays, scalars):
-    call, rows, _ = inspect(operation, arrays)
-    for name, (shape, dtype) in call.new_results.items():
-        arrays[name] = poisoned(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    _, sizes, _ = inspect(operation, arrays, exact=SIZE_NAMES)
+    for name, (shape, dtype) in operation.check(arrays).items():
+        if name not in arrays:
+            arrays[name] = poisoned(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
     regions = [_region(operation, name, array) for name, array in arrays.items()]
     addresses = {name: address_of(array) for name, array in arrays.items()}
-    Machine(regions, {ROWS: rows, **addresses, **scalars}).run(plan)
+    Machine(regions, {**sizes, **addresses, **scalars}).run(plan)
     return list(map(arrays.get, operation.operands))
 
 

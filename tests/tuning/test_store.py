@@ -63,7 +63,7 @@ def test_a_file_opens_and_is_not_changed_by_reading(tmp_path, text):
     assert store.get("a GPU", "tuned") == CHOICE
     assert store.get("a GPU", "default") == {}
     assert store.get("a GPU", "unknown") is store.get("another GPU", "tuned") is None
-    assert (store.has("a GPU"), store.has("another GPU")) == (True, False)
+    assert (bool(store.keys("a GPU")), store.keys("another GPU")) == (True, [])
     assert (tmp_path / FILE_NAME).read_text() == text
 
 
@@ -98,14 +98,14 @@ def test_a_field_that_a_record_lacks_has_its_default(tmp_path):
 
 def test_reading_creates_nothing(tmp_path):
     store = Store(tmp_path / "folder")
-    assert (store.get("section", "key"), store.has("section")) == (None, False)
+    assert (store.get("section", "key"), store.keys("section")) == (None, [])
     assert list(tmp_path.iterdir()) == []
 
 
 def test_with_no_folder_choices_last_as_long_as_the_store():
     store = Store(None)
     store.put("section", "key", CHOICE)
-    assert (store.get("section", "key"), store.has("section")) == (CHOICE, True)
+    assert (store.get("section", "key"), store.keys("section")) == (CHOICE, ["key"])
     assert Store(None).get("section", "key") is None
 
 

@@ -62,7 +62,7 @@ def _tuning(options: Options, target: Target | None, problems: list[str]) -> dic
     if store.path is None:
         return None
     with warnings.catch_warnings(record=True, action="always") as complaints:
-        has_choices = store.has(section_of(target, options) if target else "")
+        has_choices = bool(target and store.keys(section_of(target, options)))
     problems += (str(complaint.message) for complaint in complaints or ())
     return {"path": str(store.path), "has_choices_for_here": has_choices}
 

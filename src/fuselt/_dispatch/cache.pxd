@@ -10,6 +10,7 @@ cdef class CachedPlan:
     cdef Program program
     cdef tuple new_results
     cdef bint is_loaded, is_hot
+    cdef int exact  # in a marker, the variables that a plan must know exactly
     cdef CachedPlan replacement  # runs in its place for good, since one of its steps has failed
     cdef CachedPlan leaner  # runs in its place whenever its scratch cannot be had
 
@@ -21,6 +22,8 @@ cdef class CachedPlan:
     cdef CachedPlan latest(self)
 
 
+cdef CachedPlan marker_for(need)
 cdef CachedPlan make_plan(attempt, const Frame* frame, bint may_tune)
+cdef tuple shape_in(const Frame* frame, tuple shape)
 cdef CachedPlan recall(const Key* key)
 cdef int remember(const Key* key, CachedPlan cached) except -1

@@ -5,13 +5,13 @@ from libc.string cimport memcmp
 
 from fuselt._runtime.launches cimport FIRST_SIZE_SLOT
 
-from fuselt._dispatch.checked import ROWS
-from fuselt._problem.sizes import StaticSizeNeededError
+from fuselt._dispatch.checked import SIZE_NAMES
+from fuselt._problem.sizes import Dynamic, StaticSizeNeededError
 from fuselt._runtime.driver import RelaxedCapture
 from fuselt._runtime.program import StepError
 from fuselt._tuning.chooser import Chooser
 
-MAX_PLANS = 2048
+MAX_PLANS = 4096
 
 cdef dict plans = {}  # by their keys' digests, the next to be considered for eviction first
 
@@ -59,7 +59,27 @@ cdef int forget_plans_for(tuning_keys) except -1:
 
 
 cdef dict sizes_in(const Frame* frame):
-    return {ROWS: frame.values[<int>FIRST_SIZE_SLOT]}
+    return {name: frame.values[<int>FIRST_SIZE_SLOT + <int>i] for i, name in enumerate(SIZE_NAMES)}
+
+
+cdef tuple coded(tuple shape):
+    """Return a result's shape for `shape_in`: a variable is the negative of its slot."""
+    return tuple([
+        -(FIRST_SIZE_SLOT + SIZE_NAMES.index(*size.names)) if isinstance(size, Dynamic) else size
+        for size in shape
+    ])
+
+
+cdef tuple shape_in(const Frame* frame, tuple shape):
+    return tuple([
+        frame.values[-<Py_ssize_t>size] if <Py_ssize_t>size < 0 else size for size in shape
+    ])
+
+
+cdef CachedPlan marker_for(need):
+    cdef CachedPlan marker = CachedPlan.__new__(CachedPlan)
+    marker.exact = sum([1 << SIZE_NAMES.index(name) for name in need.names])
+    return marker
 
 
 cdef CachedPlan make_plan(attempt, const Frame* frame, bint may_tune):
@@ -67,8 +87,8 @@ cdef CachedPlan make_plan(attempt, const Frame* frame, bint may_tune):
     with RelaxedCapture():
         try:
             cached = CachedPlan(attempt.plan_with_fallback(chooser, sizes_in(frame)))
-        except StaticSizeNeededError:
-            cached = CachedPlan.__new__(CachedPlan)  # the marker
+        except StaticSizeNeededError as need:
+            cached = marker_for(need)
         finally:
             if chooser.tuned_keys:
                 forget_plans_for(chooser.tuned_keys)
@@ -78,17 +98,18 @@ cdef CachedPlan make_plan(attempt, const Frame* frame, bint may_tune):
 cdef class CachedPlan:
     """A plan with its program, ready to run and to fall back.
 
-    One with no program is a marker: no plan serves its bucket, so look up the exact row count.
+    One with no program is a marker: no plan serves its buckets, so look up some sizes exactly.
     """
 
     def __init__(self, planned):
         call, plan = planned.attempt.call, planned.plan
         operation = call.operation
         self.planned = planned
-        self.program = Program(plan, call.device, [ROWS], operation.operands + operation.scalars)
+        others = operation.operands + operation.scalars
+        self.program = Program(plan, call.device, SIZE_NAMES, others)
         self.new_results = tuple([
-            (operation.operands.index(name), *result, name in operation.have_rows)
-            for name, result in call.new_results.items()
+            (operation.operands.index(name), coded(shape), dtype, name in operation.have_rows)
+            for name, (shape, dtype) in call.new_results.items()
         ])
         if call.options.nvtx:
             self.nvtx_label = f"fuselt.{operation.name} ({plan.backend})"

@@ -4,20 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fuselt._operations.base import Arrays, Operation, Result
+from fuselt._operations.base import Arrays, Operation, Result, Views
 from fuselt._options import Options
-from fuselt._problem.sizes import Size
+from fuselt._problem.sizes import ROWS, Size, StaticSizeNeededError, variables_in
 from fuselt._problem.views import View, dense_strides
 from fuselt._runtime.device import Device
 
-ROWS = "rows"  # the launch variable of the one size that the dispatcher leaves dynamic
+# The launch variables of the sizes that the dispatcher leaves dynamic.
+SIZE_NAMES = (ROWS, *(f"size{number}" for number in range(1, 8)))
 
 
 class OperandLayout(NamedTuple):
     """What the plan's key says of one operand, which is all that the plan may depend on."""
 
     shape: tuple[Size, ...]
-    strides: tuple[int, ...]
+    strides: tuple[Size, ...]
     alignment: int
     overlaps_output: bool
     aliases_output: bool  # it has an output's very elements
@@ -43,13 +44,12 @@ class CheckedCall:
         device: Device,
         arrays: Arrays,
         layouts: Mapping[str, OperandLayout],
-        rows: Size | None,
     ) -> "CheckedCall":
-        """Check a call. `rows` is what its leading axes were folded into, if they were."""
-        results = {name: r for name, r in operation.check(arrays).items() if name not in arrays}
+        """Check a call, or raise `StaticSizeNeededError` if its `layouts` are too vague."""
+        operation.check(arrays)
         views = {name: View(name, arrays[name].dtype, *each[:3]) for name, each in layouts.items()}
-        for name, (full, dtype) in results.items():
-            shape = (rows, full[-1]) if rows and name in operation.have_rows else full
+        results = _new_results(operation, options, views)
+        for name, (shape, dtype) in results.items():
             view = View(name, dtype, shape, dense_strides(shape, dtype.itemsize))
             views[name] = view.broadcast(shape)  # as in a key, an axis of size 1 has no stride
         overlapping = frozenset(name for name, each in layouts.items() if each.overlaps_output)
@@ -59,3 +59,14 @@ class CheckedCall:
             if name in layouts and layouts[name].aliases_output
         }
         return cls(operation, options, device, views, results, overlapping, in_place)
+
+
+def _new_results(operation: Operation, options: Options, views: Views) -> dict[str, Result]:
+    """Return the outputs that the caller did not pass, in terms of the views' sizes."""
+    others = variables_in(size for view in views.values() for size in view.shape) - {ROWS}
+    if others and options.batch_invariant:  # which of them stay dynamic may depend on the rows
+        raise StaticSizeNeededError(*others)
+    try:
+        return {name: r for name, r in operation.check(views).items() if name not in views}
+    except ValueError:  # the real sizes have passed, so they are related by more than equality
+        raise StaticSizeNeededError(*others) from None

@@ -1,7 +1,8 @@
 from libc.stdint cimport int64_t
 
 from fuselt._dispatch.cache cimport CachedPlan
-from fuselt._dispatch.keys cimport Call, Key
+from fuselt._dispatch.calls cimport Call
+from fuselt._dispatch.keys cimport Key
 from fuselt._runtime.launches cimport Frame
 
 
@@ -16,11 +17,15 @@ cdef class Dispatcher:
     cdef object call_on_others(self, tuple operands, const double* scalars, settings, bint explains)
     cdef bint has_cupy_arrays(self, tuple operands) noexcept
     cdef int read(self, Call* call, tuple operands, int ordinal) except -1
+    cdef CachedPlan valid_plan_for(
+        self, const Call* call, const Frame* frame, tuple operands, settings, int ordinal,
+        bint explains,
+    )
     cdef CachedPlan plan_for(
         self, const Call* call, const Frame* frame, tuple operands, settings, int ordinal,
-        bint is_exact, bint explains,
+        int exact, bint explains,
     )
-    cdef object checked_call(self, const Call* call, tuple operands, options, gpu, bint is_exact)
+    cdef object checked_call(self, const Call* call, tuple operands, options, gpu, int exact)
 
 
 cdef object settings_now()

@@ -10,18 +10,23 @@ from cpython.contextvars cimport get_value
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.string cimport memcpy
 
-from fuselt._dispatch.cache cimport make_plan, recall, remember
-from fuselt._dispatch.keys cimport (
+from fuselt._dispatch.cache cimport make_plan, marker_for, recall, remember, shape_in
+from fuselt._dispatch.calls cimport (
+    ALL_VARIABLES,
     HAS_ROWS,
     IS_WEIGHT,
-    KEY_HEADER_WORDS,
-    KEY_WORDS_PER_OPERAND,
     MAY_LACK_ROWS,
     REQUIRED,
+    VARIABLES,
     WRITTEN,
     Operand,
     find_overlaps,
     fold_rows,
+)
+from fuselt._dispatch.keys cimport (
+    KEY_HEADER_WORDS,
+    KEY_WORDS_PER_OPERAND,
+    find_variables,
     layouts_of,
     make_key,
 )
@@ -30,12 +35,12 @@ from fuselt._runtime.driver cimport any_graph_ended, current_device, is_capturin
 from fuselt._runtime.launches cimport FIRST_SIZE_SLOT
 
 from fuselt import _settings
-from fuselt._dispatch.checked import ROWS, CheckedCall
+from fuselt._dispatch.checked import SIZE_NAMES, CheckedCall
 from fuselt._dispatch.fallback import Attempt
 from fuselt._dispatch.operands import as_arrays, by_name, run_on_host
 from fuselt._frameworks.cupy_arrays import learn_layout
 from fuselt._frameworks.foreign import as_array
-from fuselt._problem.sizes import Dynamic, StaticSizeNeededError, bucket_top, bucket_width
+from fuselt._problem.sizes import StaticSizeNeededError
 from fuselt._runtime.device import device_for
 from fuselt._runtime.driver import RelaxedCapture
 from fuselt._runtime.graphs import allocate_in_capture, release_ended
@@ -43,9 +48,8 @@ from fuselt._runtime.graphs import allocate_in_capture, release_ended
 cdef extern from "alloca.h":
     void* alloca(size_t size) noexcept
 
-cdef enum:  # a frame has the row count, then each operand's address, then each scalar
-    ROWS_SLOT = FIRST_SIZE_SLOT
-    FIRST_OPERAND_SLOT = ROWS_SLOT + 1
+cdef enum:  # a frame has the dynamic sizes, then each operand's address, then each scalar
+    FIRST_OPERAND_SLOT = FIRST_SIZE_SLOT + VARIABLES
 
 cdef object tokens = counter()
 cdef list defaults = _settings.defaults
@@ -121,7 +125,7 @@ cdef class Dispatcher:
         if not self.has_cupy_arrays(operands):
             return self.call_on_others(operands, scalars, settings, explains)
 
-        cdef int i, ordinal = current_device()
+        cdef int i, axis, ordinal = current_device()
         cdef Call call
         call.operands = <Operand*>alloca(len(operands) * sizeof(Operand))
         self.read(&call, operands, ordinal)
@@ -130,16 +134,14 @@ cdef class Dispatcher:
         cdef Frame frame
         frame.values = <int64_t*>alloca((first_scalar_slot + self.scalar_count) * sizeof(int64_t))
         frame.stream = get_current_stream().ptr
-        frame.values[<int>ROWS_SLOT] = call.rows
+        memcpy(frame.values + <int>FIRST_SIZE_SLOT, call.sizes, sizeof(call.sizes))
         cdef int64_t* addresses = frame.values + <int>FIRST_OPERAND_SLOT
         for i in range(call.count):
             addresses[call.operands[i].index] = call.operands[i].array.address
         memcpy(frame.values + first_scalar_slot, scalars, self.scalar_count * sizeof(double))
 
         cdef CachedPlan cached
-        cached = self.plan_for(&call, &frame, operands, settings, ordinal, False, explains)
-        if not cached.is_valid_for(&frame):
-            cached = self.plan_for(&call, &frame, operands, settings, ordinal, True, explains)
+        cached = self.valid_plan_for(&call, &frame, operands, settings, ordinal, explains)
         if explains:
             return cached.planned.plan
         if any_graph_ended():
@@ -150,14 +152,16 @@ cdef class Dispatcher:
         while len(arrays) < self.operand_count:
             arrays.append(None)
         for i, shape, dtype, has_rows in cached.new_results:
-            if has_rows and call.rows:
-                shape = with_leading_axes(&call, shape[len(shape) - 1])
+            shape = shape_in(&frame, shape)
+            if has_rows and call.sizes[0] and call.leading_count > 1:
+                shape = (*[call.leading[axis] for axis in range(call.leading_count)], shape[1])
             arrays[i] = result = new_result(shape, dtype, frame.stream)
             addresses[i] = address_of(result)
         try:
             cached.run(&frame)
         except StaticSizeNeededError:  # it has fallen back on a plan that cannot serve the bucket
-            self.plan_for(&call, &frame, operands, settings, ordinal, True, False).run(&frame)
+            cached = self.plan_for(&call, &frame, operands, settings, ordinal, ALL_VARIABLES, False)
+            cached.run(&frame)
         return arrays
 
     cdef object call_on_others(
@@ -218,50 +222,68 @@ cdef class Dispatcher:
                 )
         find_overlaps(call)
         fold_rows(call)
+        find_variables(call)
         return 0
+
+    cdef CachedPlan valid_plan_for(
+        self, const Call* call, const Frame* frame, tuple operands, settings, int ordinal,
+        bint explains,
+    ):
+        """Find or make the plan that serves the call with the fewest exact sizes."""
+        cdef CachedPlan cached
+        cdef int exact = 0
+        while True:
+            cached = self.plan_for(call, frame, operands, settings, ordinal, exact, explains)
+            if cached.is_valid_for(frame) or exact == ALL_VARIABLES:
+                return cached
+            exact = exact | cached.exact if cached.exact & ~exact else ALL_VARIABLES
 
     cdef CachedPlan plan_for(
         self, const Call* call, const Frame* frame, tuple operands, settings, int ordinal,
-        bint is_exact, bint explains,
+        int exact, bint explains,
     ):
-        """Find or make the plan for the call's bucket of row counts, or for its exact count."""
+        """Find or make the plan for the call's `exact` variables, and the others' buckets."""
         cdef Key key
         key.words = <int64_t*>alloca(key_bytes(call))
-        make_key(&key, call, self.token, settings.token, ordinal, is_exact)
+        make_key(&key, call, self.token, settings.token, ordinal, exact)
         cdef CachedPlan cached = recall(&key)
         if cached is not None:
             return cached
-        with RelaxedCapture():
-            gpu = device_for(ordinal)
-            checked = self.checked_call(call, operands, settings.options, gpu, is_exact)
-        cached = make_plan(Attempt(checked), frame, not (explains or is_capturing(frame.stream)))
+        try:
+            with RelaxedCapture():
+                gpu = device_for(ordinal)
+                attempt = Attempt(self.checked_call(call, operands, settings.options, gpu, exact))
+        except StaticSizeNeededError as need:
+            cached = marker_for(need)
+        else:
+            cached = make_plan(attempt, frame, not (explains or is_capturing(frame.stream)))
         if cached.program is None or cached.planned.is_final:
             remember(&key, cached)
         return cached
 
-    cdef object checked_call(self, const Call* call, tuple operands, options, gpu, bint is_exact):
-        """Check a call, and make its row count a dynamic size unless it `is_exact`."""
-        operation, rows = self.operation, call.rows or None
-        if rows and not is_exact and bucket_width(rows) > 1:
-            rows = Dynamic(ROWS, bucket_top(rows))
-        arrays, layouts = by_name(operation, operands), layouts_of(call, operation.operands, rows)
-        return CheckedCall.of(operation, options, gpu, arrays, layouts, rows)
+    cdef object checked_call(self, const Call* call, tuple operands, options, gpu, int exact):
+        operation = self.operation
+        arrays, layouts = by_name(operation, operands), layouts_of(call, operation.operands, exact)
+        return CheckedCall.of(operation, options, gpu, arrays, layouts)
 
-    def inspect(self, dict arrays, gpu, bint is_exact=False):
+    def inspect(self, dict arrays, gpu, exact=()):
         """Read CuPy arrays as a call on device 0 would, touching neither their memory nor a GPU.
 
-        Return the checked call, the number of rows that were folded, and the plan's key.
+        Return the checked call, in which the variables named in `exact` are static; the values of
+        all the variables; and the plan's key.
         """
         cdef Call call
         cdef Key key
+        cdef int i, bits = marker_for(StaticSizeNeededError(*exact)).exact
         find_cupy()
         operands, settings = tuple(map(arrays.get, self.operation.operands)), settings_now()
         call.operands = <Operand*>alloca(len(operands) * sizeof(Operand))
         self.read(&call, operands, 0)
         key.words = <int64_t*>alloca(key_bytes(&call))
-        make_key(&key, &call, self.token, settings.token, 0, is_exact)
-        checked = self.checked_call(&call, operands, settings.options, gpu, is_exact)
-        return checked, call.rows, (<char*>key.words)[:key.size]
+        make_key(&key, &call, self.token, settings.token, 0, bits)
+        checked = self.checked_call(&call, operands, settings.options, gpu, bits)
+        values = {SIZE_NAMES[i]: call.sizes[i] for i in range(VARIABLES)}
+        return checked, values, (<char*>key.words)[:key.size]
 
 
 cdef inline size_t key_bytes(const Call* call) noexcept:
@@ -272,11 +294,3 @@ cdef inline object new_result(tuple shape, dtype, size_t stream):
     if stream and is_capturing(stream):  # the default stream never is
         return ndarray(shape, dtype, allocate_in_capture(prod(shape) * dtype.itemsize, stream))
     return new_array(shape, dtype)
-
-
-cdef tuple with_leading_axes(const Call* call, last):
-    """Return the shape of the first operand, with another last size."""
-    cdef int axis, ndim = call.operands[0].array.ndim
-    if ndim == 2:
-        return (call.rows, last)
-    return (*[call.operands[0].array.axes[axis].size for axis in range(ndim - 1)], last)

@@ -1,118 +1,38 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""What a call's operands have to do with each other, and the key under which its plan is kept."""
+"""The key under which a call's plan is kept, and the layouts that the key stands for.
+
+Equal sizes are one launch variable, which counts by its bucket. A stride counts by how it follows
+from the next smaller one. So calls with equal keys pass the same checks, and can share a plan.
+"""
 
 from libc.stdlib cimport llabs
 
-from fuselt._dispatch.checked import OperandLayout
+from fuselt._dispatch.calls cimport NONE, AxisForm, Operand
+from fuselt._frameworks.cupy_arrays cimport ArrayLayout, Axis
+
+from fuselt._dispatch.checked import SIZE_NAMES, OperandLayout
 from fuselt._problem import sizes
 
 cdef extern from *:
     int __builtin_clzll(unsigned long long) nogil
 
 cdef int64_t LARGEST_UNBUCKETED = sizes.LARGEST_UNBUCKETED
+cdef int64_t ROUND = sizes.ROUND, LARGEST_ROUND = sizes.LARGEST_ROUND
 cdef int64_t BUCKETS_PER_OCTAVE = sizes.BUCKETS_PER_OCTAVE
+cdef int64_t LARGEST_EXACT_BATCH = sizes.LARGEST_EXACT_BATCH
+assert len(SIZE_NAMES) == VARIABLES
 
 
-cdef inline bint find_bounds(const ArrayLayout* array, int64_t* low, int64_t* high) noexcept:
-    """Find an array's lowest address, and the one past its highest, unless it is empty."""
-    cdef int64_t span
-    cdef int axis
-    low[0] = array.address
-    high[0] = array.address + array.itemsize
-    for axis in range(array.ndim):
-        if array.axes[axis].size == 0:
-            return False
-        span = (array.axes[axis].size - 1) * array.axes[axis].stride
-        (low if span < 0 else high)[0] += span
-    return True
-
-
-cdef bint are_identical(const ArrayLayout* first, const ArrayLayout* second) noexcept:
-    cdef int axis
-    if first.address != second.address or first.dtype != second.dtype or first.ndim != second.ndim:
-        return False
-    for axis in range(first.ndim):
-        if first.axes[axis].size != second.axes[axis].size:
-            return False
-        if first.axes[axis].stride != second.axes[axis].stride:
-            return False
-    return True
-
-
-cdef void find_overlaps(Call* call) noexcept:
-    """Mark the inputs that may share memory with an output."""
-    cdef int64_t low, high, other_low, other_high
-    cdef const Operand* output
-    cdef Operand* other
-    cdef int i, j
-    for i in range(call.count):
-        output = &call.operands[i]
-        if not (output.flags & WRITTEN and find_bounds(&output.array, &low, &high)):
-            continue
-        for j in range(call.count):
-            other = &call.operands[j]
-            if other.flags & WRITTEN or not find_bounds(&other.array, &other_low, &other_high):
-                continue
-            if low < other_high and other_low < high:
-                other.overlaps_output = True
-                other.aliases_output |= are_identical(&output.array, &other.array)
-
-
-cdef bint find_row_stride(Operand* operand, const ArrayLayout* first) noexcept:
-    """Find the one stride of the leading axes, if they are the first operand's and outermost."""
-    cdef const ArrayLayout* array = &operand.array
-    cdef int axis, last = array.ndim - 1
-    cdef int64_t rows = 1, row_bytes
-    if array.ndim != first.ndim:
-        return False
-    operand.row_stride = 0
-    for axis in range(last - 1, -1, -1):
-        if array.axes[axis].size != first.axes[axis].size:
-            return False
-        if rows == 1:
-            operand.row_stride = array.axes[axis].stride
-        elif first.axes[axis].size != 1 and array.axes[axis].stride != rows * operand.row_stride:
-            return False
-        rows *= array.axes[axis].size
-    row_bytes = array.itemsize + (array.axes[last].size - 1) * llabs(array.axes[last].stride)
-    return operand.row_stride == 0 or llabs(operand.row_stride) >= row_bytes
-
-
-cdef inline bint has_rows(const Operand* operand) noexcept:
-    if operand.flags & MAY_LACK_ROWS and operand.array.ndim < 2:
-        return False
-    return operand.flags & HAS_ROWS
-
-
-cdef void fold_rows(Call* call) noexcept:
-    """Take all leading axes as one axis of rows, if every operand that has rows allows it."""
-    cdef const ArrayLayout* first = &call.operands[0].array
-    cdef Operand* operand
-    cdef int64_t rows = 1
-    cdef int i
-    call.rows = 0
-    if first.ndim < 2 or not call.operands[0].flags & HAS_ROWS:
-        return
-    for i in range(call.count):
-        operand = &call.operands[i]
-        if operand.flags & IS_WEIGHT and operand.array.ndim != 2:
-            return
-        if has_rows(operand) and not find_row_stride(operand, first):
-            return
-    for i in range(first.ndim - 1):
-        rows *= first.axes[i].size
-    for i in range(call.count):
-        call.operands[i].is_folded = rows > 0 and has_rows(&call.operands[i])
-    call.rows = rows
-
-
-cdef inline int64_t bucket_top(int64_t rows) noexcept:
-    """The same as `sizes.bucket_top`."""
-    if rows <= LARGEST_UNBUCKETED:
-        return rows
-    cdef int64_t octave = <int64_t>1 << (63 - __builtin_clzll(rows - 1))
+cdef inline int64_t bucket_top(int64_t size) noexcept:
+    """The same as `sizes.bucket_top`, for a size that is bucketed."""
+    cdef int64_t octave = <int64_t>1 << (63 - __builtin_clzll(size - 1))
     cdef int64_t width = max(LARGEST_UNBUCKETED, octave // BUCKETS_PER_OCTAVE)
-    return (rows + width - 1) & -width
+    return (size + width - 1) & -width
+
+
+cdef inline int64_t side_divisor(int64_t size) noexcept:
+    """The same as `sizes.side_divisor`."""
+    return ROUND if size & (ROUND - 1) == 0 else (size | 8) & -(size | 8)
 
 
 cdef inline int64_t alignment_of(const ArrayLayout* array) noexcept:
@@ -120,50 +40,183 @@ cdef inline int64_t alignment_of(const ArrayLayout* array) noexcept:
     return address & -address
 
 
+cdef inline int variable_for(Call* call, int64_t size) noexcept:
+    cdef int variable
+    if size <= LARGEST_UNBUCKETED:
+        return NONE
+    for variable in range(1, call.variable_count):
+        if call.sizes[variable] == size:
+            return variable
+    if call.variable_count == VARIABLES:
+        return NONE
+    call.sizes[call.variable_count] = size
+    call.variable_count += 1
+    return call.variable_count - 1
+
+
+cdef inline int as_set(int variable) noexcept:
+    return 0 if variable == NONE else 1 << variable
+
+
+cdef int order_by_stride(const ArrayLayout* array, int* order) noexcept:
+    """List the axes that move through memory, the innermost first. Return their number."""
+    cdef int axis, place, count = 0
+    for axis in range(array.ndim - 1, -1, -1):
+        if array.axes[axis].stride == 0 or array.axes[axis].size == 0:
+            continue
+        place = count
+        while place and llabs(array.axes[order[place - 1]].stride) > llabs(array.axes[axis].stride):
+            order[place] = order[place - 1]
+            place -= 1
+        order[place] = axis
+        count += 1
+    return count
+
+
+cdef int relate_strides(Operand* operand) noexcept:
+    """Put each stride in terms of the next smaller. Return the variables that must be exact."""
+    cdef int order[MAX_AXES]
+    cdef int place, inside = 0, exact = 0
+    cdef int64_t reach = operand.array.itemsize
+    cdef bint is_tangled = False
+    cdef const Axis* axis
+    cdef const Axis* inner = NULL
+    cdef AxisForm* form
+    for place in range(order_by_stride(&operand.array, order)):
+        axis, form = &operand.array.axes[order[place]], &operand.forms[order[place]]
+        if llabs(axis.stride) < reach:
+            is_tangled = True
+        elif inner != NULL and axis.stride == inner.stride * inner.size:
+            form.inner, form.is_dense, form.factor = order[place - 1], True, 1
+        elif inner != NULL and axis.stride % inner.stride == 0:
+            form.inner, form.factor = order[place - 1], axis.stride // inner.stride
+        else:
+            exact |= inside
+        inner, inside = axis, inside | as_set(form.variable)
+        reach += llabs(axis.stride) * (axis.size - 1)
+    return inside if is_tangled else exact  # whether elements overlap then hangs on the very sizes
+
+
+cdef void find_variables(Call* call) noexcept:
+    """Describe every axis in terms of the call's variables. The rows have been folded."""
+    cdef Operand* operand
+    cdef int i, axis, variable
+    cdef int64_t size
+    call.variable_count, call.sides = 1, 0
+    call.exact = call.sizes[0] <= LARGEST_UNBUCKETED
+    for variable in range(1, VARIABLES):
+        call.sizes[variable] = 0
+    for i in range(call.count):
+        operand = &call.operands[i]
+        for axis in range(operand.array.ndim):
+            if operand.is_folded and axis == 0:
+                variable = 0
+            else:
+                variable = variable_for(call, operand.array.axes[axis].size)
+                call.sides |= as_set(variable) if axis >= operand.array.ndim - 2 else 0
+            operand.forms[axis] = AxisForm(variable, NONE, False, operand.array.axes[axis].stride)
+        call.exact |= relate_strides(operand)
+    for variable in range(1, call.variable_count):
+        size = call.sizes[variable]
+        if call.sides >> variable & 1:
+            call.exact |= (side_divisor(size) == ROUND and size <= LARGEST_ROUND) << variable
+        else:
+            call.exact |= (size <= LARGEST_EXACT_BATCH) << variable
+
+
+cdef inline int64_t class_of(const Call* call, int variable) noexcept:
+    """Return one number for the bucket of a variable, and for its divisor if it is a side."""
+    cdef int64_t size = call.sizes[variable]
+    cdef int64_t divisor = side_divisor(size) if call.sides >> variable & 1 else 0
+    return bucket_top(size) << 8 | divisor
+
+
 cdef void make_key(
     Key* key, const Call* call, int64_t operation_token, int64_t options_token, int ordinal,
-    bint is_exact,
+    int exact,
 ) noexcept:
-    """Write all that a plan depends on. Unless it `is_exact`, the rows count by their bucket."""
+    """Write all that a plan depends on. Variables count by their class, unless they are `exact`."""
     cdef int64_t* words = key.words
     cdef const Operand* operand
-    cdef const ArrayLayout* array
-    cdef int i, axis, count = KEY_HEADER_WORDS
-    words[0] = operation_token << 16 | ordinal << 1 | is_exact
+    cdef const AxisForm* form
+    cdef int i, axis, count = 3
+    exact |= call.exact
+    words[0] = operation_token << 16 | ordinal
     words[1] = options_token
-    words[2] = call.rows if is_exact else bucket_top(call.rows)
+    words[2] = exact << 8 | call.variable_count
+    for i in range(call.variable_count):
+        words[count] = call.sizes[i] if exact >> i & 1 else class_of(call, i)
+        count += 1
     for i in range(call.count):
-        operand, array = &call.operands[i], &call.operands[i].array
+        operand = &call.operands[i]
         words[count] = (
-            <int64_t>operand.index << 40 | <int64_t>array.dtype << 16
+            <int64_t>operand.index << 40 | <int64_t>operand.array.dtype << 16
             | operand.aliases_output << 15 | operand.overlaps_output << 14
-            | alignment_of(array) << 8 | (0xFF if operand.is_folded else array.ndim)
+            | alignment_of(&operand.array) << 8 | operand.array.ndim
         )
         count += 1
-        if operand.is_folded:
-            words[count] = operand.row_stride
-            count += 1
-        for axis in range(array.ndim - 1 if operand.is_folded else 0, array.ndim):
-            words[count], words[count + 1] = array.axes[axis].size, array.axes[axis].stride
+        for axis in range(operand.array.ndim):
+            form = &operand.forms[axis]
+            words[count] = (form.variable + 1) << 16 | (form.inner + 1) << 1 | form.is_dense
+            words[count + 1] = form.factor
             count += 2
+            if form.variable == NONE:
+                words[count] = operand.array.axes[axis].size
+                count += 1
     key.size, key.digest = count * sizeof(int64_t), 0
     for i in range(count):
         key.digest = (key.digest ^ key.digest >> 32 ^ <uint64_t>words[i]) * 0x9E3779B97F4A7C15ULL
 
 
-cdef dict layouts_of(const Call* call, tuple names, rows):
-    """Return what the key says of each operand, by name, with `rows` for the folded axes."""
+cdef object room_for(const Call* call, int variable):
+    """Return the most that a variable can be before it outgrows a stride; None if it cannot."""
+    cdef const AxisForm* forms
+    cdef int i, axis
+    limits = []
+    for i in range(call.count):
+        forms = call.operands[i].forms
+        for axis in range(call.operands[i].array.ndim):
+            if forms[axis].inner != NONE and not forms[axis].is_dense:
+                if forms[forms[axis].inner].variable == variable:
+                    limits.append(abs(forms[axis].factor))
+    return min(limits, default=None)
+
+
+cdef object size_of(const Call* call, int variable, int exact):
+    size, name = call.sizes[variable], SIZE_NAMES[variable]
+    if (exact | call.exact) >> variable & 1:
+        return size
+    most = room_for(call, variable)
+    if call.sides >> variable & 1:
+        return sizes.Dynamic((name,), sizes.side_top(size, most), sizes.side_divisor(size))
+    top = bucket_top(size)
+    return sizes.Dynamic((name,), min(top, most or top))
+
+
+cdef object stride_of(const AxisForm* forms, tuple shape, int axis):
+    cdef AxisForm form = forms[axis]
+    if form.inner == NONE:
+        return form.factor
+    inner = stride_of(forms, shape, form.inner)
+    return sizes.times(inner, shape[form.inner] if form.is_dense else form.factor)
+
+
+cdef dict layouts_of(const Call* call, tuple names, int exact):
+    """Return what the key says of each operand, by name."""
     cdef const Operand* operand
     cdef int i, axis
+    variables = [size_of(call, i, exact) for i in range(call.variable_count)]
     layouts = {}
     for i in range(call.count):
         operand = &call.operands[i]
-        shape = [operand.array.axes[axis].size for axis in range(operand.array.ndim)]
-        strides = [operand.array.axes[axis].stride for axis in range(operand.array.ndim)]
-        if operand.is_folded:
-            shape, strides = [rows, shape.pop()], [operand.row_stride, strides.pop()]
+        shape = tuple([
+            operand.array.axes[axis].size if operand.forms[axis].variable == NONE
+            else variables[operand.forms[axis].variable]
+            for axis in range(operand.array.ndim)
+        ])
+        strides = tuple([stride_of(operand.forms, shape, axis) for axis in range(len(shape))])
         layouts[names[operand.index]] = OperandLayout(
-            tuple(shape), tuple(strides), alignment_of(&operand.array),
+            shape, strides, alignment_of(&operand.array),
             operand.overlaps_output, operand.aliases_output,
         )
     return layouts

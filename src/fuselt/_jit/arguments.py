@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fuselt._dtypes import DType
 from fuselt._problem.epilogue import Epilogue
-from fuselt._problem.sizes import Dynamic, Size, size_product, static
+from fuselt._problem.sizes import Dynamic, Size, size_product
 from fuselt._problem.variables import NULL, Address, Double
 from fuselt._problem.views import View
 
@@ -47,9 +47,9 @@ class Matrix(NamedTuple):
     data: Address
     begin: Address  # every element is in [begin, end), so a wide load that stays there is safe
     end: Address
-    row_stride: int
-    column_stride: int
-    batch_strides: tuple[int, ...]
+    row_stride: Size
+    column_stride: Size
+    batch_strides: tuple[Size, ...]
 
     @classmethod
     def of(cls, view: View | None) -> "Matrix":
@@ -70,7 +70,7 @@ class TensorMap:
     address: Address
     dtype: DType
     shape: tuple[Size, ...]  # as in `View`, with the contiguous axis last
-    strides: tuple[int, ...]  # of the other axes, in bytes
+    strides: tuple[Size, ...]  # of the other axes, in bytes
     box: tuple[int, ...]
     swizzle_bytes: int  # 0, 32, 64 or 128
     rounds_to_tf32: bool = False  # as it loads float32, which the tensor cores would truncate
@@ -152,14 +152,18 @@ def flattened(value: Any) -> Iterator[Word | TensorMap]:
             yield from flattened(member)
 
 
-def linear_form(word: Word) -> tuple[int, tuple[tuple[str, int], ...]]:
-    """Return a word's bits as a constant, and the launch variables to add, with their factors."""
+def as_sum(word: Word) -> tuple[int, tuple[Dynamic, ...]]:
+    """Return a word's bits as a constant, and the terms that each launch adds to it."""
     match word:
-        case Address(buffer, offset, strides):
-            terms = tuple((size.name, stride) for size, stride in strides)
-            return offset, terms if buffer is None else ((buffer, 1), *terms)
-        case Dynamic(name, period=1) | Double(name):
-            return 0, ((name, 1),)
+        case Address(None, offset, terms):
+            return offset, terms
+        case Address(str(buffer), offset, terms):
+            return offset, (Dynamic((buffer,), upper=0), *terms)
+        case Double(name):
+            return 0, (Dynamic((name,), upper=0),)
+        case Dynamic():
+            return 0, (word,)
         case float():
             return struct.unpack("q", struct.pack("d", word))[0], ()
-    return static(word), ()
+    assert isinstance(word, int)
+    return word, ()

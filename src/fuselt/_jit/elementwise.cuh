@@ -18,21 +18,23 @@ __forceinline__ void for_each_vector(const Extent& extent, const Matrix* align_t
       return first_column();
     return first_column() - i64(u64(row_start(*align_to, row)) % 16 / sizeof(Result));
   };
-  i64 block_rows = i64(blockDim.y) * UNROLL;
+  // A small array has a thread for every vector, and is done sooner with one row to each.
+  bool is_covered = gridDim.y * blockDim.y >= extent.rows;
+  int block_rows = blockDim.y * (is_covered ? 1 : UNROLL), gap = is_covered ? extent.rows : blockDim.y;
   for (i64 batch = blockIdx.z; batch < extent.batches; batch += gridDim.z) {
-    for (i64 top = blockIdx.y * block_rows + threadIdx.y; top < extent.rows;
+    for (i64 top = blockIdx.y * i64(block_rows) + threadIdx.y; top < extent.rows;
          top += gridDim.y * block_rows) {
       Row first(extent, batch, top);
       decltype(fetch(first, 0)) fetched[UNROLL];
 #pragma unroll
       for (int i = 0; i < UNROLL; ++i) {
-        Row row = first.moved_to(top + i * blockDim.y);
+        Row row = first.moved_to(top + i * gap);
         if (row.index < extent.rows && column_in(row) < extent.columns)
           fetched[i] = fetch(row, column_in(row));
       }
 #pragma unroll
       for (int i = 0; i < UNROLL; ++i) {
-        Row row = first.moved_to(top + i * blockDim.y);
+        Row row = first.moved_to(top + i * gap);
         if (row.index < extent.rows && column_in(row) < extent.columns)
           use(row, column_in(row), fetched[i]);
       }

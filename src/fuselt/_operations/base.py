@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 from fuselt._dtypes import Array, DType
 from fuselt._plan.builder import Builder
+from fuselt._problem.sizes import Size
 from fuselt._problem.views import View
 
 Arrays: TypeAlias = Mapping[str, Array]  # the operands that are present, by name
@@ -16,7 +17,7 @@ Numbers: TypeAlias = Mapping[str, float]  # the scalars, by name
 class Result(NamedTuple):
     """An array that a call fills."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     dtype: DType
 
 
@@ -45,7 +46,10 @@ class Operation(ABC):
 
     @abstractmethod
     def check(self, arrays: Arrays) -> dict[str, Result]:
-        """Raise for bad operands; else return every array that the call fills, given or not."""
+        """Raise for bad operands; else return every array that the call fills, given or not.
+
+        Before planning it is asked again, of the views, to learn which sizes the results follow.
+        """
 
     @abstractmethod
     def plan(self, builder: Builder, views: Views) -> None:

@@ -18,6 +18,8 @@ from fuselt._dtypes import (
 )
 from fuselt._operations.base import Arrays
 from fuselt._problem.activations import IDENTITY, Activation
+from fuselt._problem.sizes import Size, static
+from fuselt._problem.views import View
 
 _FLOATING = "float16, bfloat16, float32 or float64"
 _MOST_ENUMERATED = 1 << 24
@@ -102,16 +104,16 @@ def result_type(
     return result
 
 
-def result_width(columns: int, activation: Activation, name: str) -> int:
+def result_width(columns: Size, activation: Activation, name: str) -> Size:
     """Return the result's last size, for a product of so many columns."""
     if not activation.gated:
         return columns
-    if columns % 2:
+    if static(columns) % 2:
         raise ValueError(
             f"activation={activation.name!r} splits the product in halves, but {name} gives it "
             f"{columns} columns; pass an even number"
         )
-    return columns // 2
+    return static(columns) // 2
 
 
 def require_layer(weight: Array, bias: Array | None) -> None:
@@ -124,7 +126,7 @@ def require_layer(weight: Array, bias: Array | None) -> None:
     require_bias(bias, weight.shape[0])
 
 
-def require_bias(bias: Array | None, columns: int) -> None:
+def require_bias(bias: Array | None, columns: Size) -> None:
     """Refuse a bias that is not one value for each column."""
     if bias is not None and bias.shape not in ((columns,), (1, columns)):
         raise ValueError(
@@ -133,7 +135,7 @@ def require_bias(bias: Array | None, columns: int) -> None:
         )
 
 
-def require_broadcast(arrays: Arrays, name: str, shape: tuple[int, ...]) -> None:
+def require_broadcast(arrays: Arrays, name: str, shape: tuple[Size, ...]) -> None:
     """Refuse an operand that does not broadcast to `shape`."""
     if name not in arrays:
         return
@@ -143,7 +145,7 @@ def require_broadcast(arrays: Arrays, name: str, shape: tuple[int, ...]) -> None
         raise ValueError(f"{name} has shape {own}; pass one that broadcasts to {shape}")
 
 
-def require_output(arrays: Arrays, name: str, shape: tuple[int, ...]) -> None:
+def require_output(arrays: Arrays, name: str, shape: tuple[Size, ...]) -> None:
     """Refuse a given output of another shape, or one that cannot hold every element."""
     if name not in arrays:
         return
@@ -152,7 +154,7 @@ def require_output(arrays: Arrays, name: str, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} has shape {out.shape}; pass one of shape {shape}")
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise ValueError(f"{name} is read-only; pass an array that can be written")
-    if _overlaps_itself(out):
+    if not isinstance(out, View) and _overlaps_itself(out):
         raise ValueError(
             f"{name} has shape {out.shape} and strides {out.strides}, so its elements may share "
             "memory; pass an array in which each has its own"

@@ -14,13 +14,13 @@ from fuselt._planner.product import plan_product
 from fuselt._problem.activations import IDENTITY, Activation
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import round_up, static
+from fuselt._problem.sizes import Size, require_static, round_up, static
 from fuselt._problem.views import VECTOR_BYTES, View
 
 _MAX_INT8_K = 2**17 - 1  # so that K products of -128 by -128 fit in int32
 
 
-def check_shapes(arrays: Arrays, activation: Activation) -> tuple[int, ...]:
+def check_shapes(arrays: Arrays, activation: Activation) -> tuple[Size, ...]:
     """Return the shape of a layer's result."""
     x, weight = arrays["x"], arrays["weight"]
     checks.require_layer(weight, None)
@@ -124,7 +124,7 @@ class QuantizedLayer(Layer):
                 f"x is {self.x_format} and weight is {self.weight_format}; "
                 "quantise both to int8, or both to FP8"
             )
-        if self.weight_format == INT8 and arrays["weight"].shape[-1] > _MAX_INT8_K:
+        if self.weight_format == INT8 and static(arrays["weight"].shape[-1]) > _MAX_INT8_K:
             raise UnsupportedError(
                 f"weight has shape {arrays['weight'].shape}, and more than {_MAX_INT8_K} int8 "
                 "products can overflow int32; use FP8, or cut the last axis in pieces"
@@ -138,6 +138,7 @@ class QuantizedLayer(Layer):
         return results
 
     def plan(self, builder: Builder, views: Views) -> None:
+        require_static(*views["weight"].shape)  # one-byte rows need more alignment than a class tells
         views = self._with_padding(views)
         for name, format in (("x", self.x_format), ("weight", self.weight_format)):
             if format is not None:

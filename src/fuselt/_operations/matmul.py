@@ -12,6 +12,7 @@ from fuselt._planner.product import plan_product
 from fuselt._problem.activations import IDENTITY, Activation
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import Size
 from fuselt._problem.variables import Double, Scalar
 from fuselt._problem.views import View
 
@@ -114,7 +115,7 @@ def _with_bias_along_columns(problem: Problem) -> Problem:
     return problem.mapped(View.transposed)._replace(a=problem.b, b=problem.a)
 
 
-def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+def _product_shape(a: tuple[Size, ...], b: tuple[Size, ...]) -> tuple[Size, ...]:
     shapes = f"a has shape {a} and b has shape {b}"
     if not a or not b:
         raise ValueError(f"{shapes}; both need an axis, so pass a scalar as alpha")

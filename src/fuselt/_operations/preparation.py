@@ -7,7 +7,7 @@ from fuselt._operations.base import Arrays, Numbers, Operation, Result, Views
 from fuselt._passes.copy import copy
 from fuselt._passes.split_float32 import PART_ALIGNMENT, split_float32
 from fuselt._plan.builder import Builder
-from fuselt._problem.sizes import round_up, static
+from fuselt._problem.sizes import require_static, round_up, static
 from fuselt._problem.views import VECTOR_BYTES, View
 
 _MULTIPLE = VECTOR_BYTES  # of elements, so that it is enough for the 8-bit types too
@@ -15,6 +15,7 @@ _MULTIPLE = VECTOR_BYTES  # of elements, so that it is enough for the 8-bit type
 
 def with_padding(view: View) -> View:
     """Declare the zeros that `PadParameter` put after a vector or matrix."""
+    require_static(*view.shape)
     rows, columns = (0, 0, *map(static, view.shape))[-2:]
     return view._replace(padding=(-rows % _MULTIPLE, -columns % _MULTIPLE))
 
@@ -30,7 +31,8 @@ class PadParameter(Operation):
 
     def check(self, arrays: Arrays) -> dict[str, Result]:
         array = arrays["array"]
-        return {"padded": Result(tuple(round_up(n, _MULTIPLE) for n in array.shape), array.dtype)}
+        shape = tuple(round_up(static(size), _MULTIPLE) for size in array.shape)
+        return {"padded": Result(shape, array.dtype)}
 
     def plan(self, builder: Builder, views: Views) -> None:
         copy(builder, views["array"], views["padded"], "a parameter, padded")
@@ -51,7 +53,7 @@ class SplitWeight(Operation):
     written = ("parts",)
 
     def check(self, arrays: Arrays) -> dict[str, Result]:
-        rows, k = arrays["weight"].shape
+        rows, k = map(static, arrays["weight"].shape)
         shape = (round_up(rows, _MULTIPLE), 3 * round_up(k, PART_ALIGNMENT))
         return {"parts": Result(shape, BFLOAT16)}
 

@@ -7,6 +7,7 @@ from fuselt._operations import checks, host
 from fuselt._operations.base import Arrays, Numbers, Operation, Result, Views
 from fuselt._passes.quantize import dequantize, quantize
 from fuselt._plan.builder import Builder
+from fuselt._problem.sizes import require_static
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Quantize(Operation):
         return {"data": data, "scale": Result((), FLOAT32)}
 
     def plan(self, builder: Builder, views: Views) -> None:
+        require_static(views["data"].shape[-1])  # one-byte rows need more alignment than a class tells
         data = views["data"].at_least_2d()._replace(dtype=self.format)
         scale = views["row_scale" if self.per_row else "scale"]
         quantize(builder, views["array"].at_least_2d(), data, scale, per_row=self.per_row)
@@ -62,6 +64,7 @@ class Dequantize(Operation):
         return {"out": Result(arrays["data"].shape, self.dtype)}
 
     def plan(self, builder: Builder, views: Views) -> None:
+        require_static(*views["data"].shape[-1:])
         data = views["data"].at_least_2d()._replace(dtype=self.format)
         dequantize(builder, data, views["scale"], views["out"].at_least_2d())
 

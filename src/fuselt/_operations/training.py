@@ -16,7 +16,7 @@ from fuselt._planner.product import plan_product
 from fuselt._problem.activations import IDENTITY, Activation
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import ceil_div
+from fuselt._problem.sizes import ceil_div, static
 from fuselt._problem.variables import ONE, Double, Scalar
 from fuselt._problem.views import View
 
@@ -53,7 +53,7 @@ class Forward(Operation):
             return {"out": out}
         leading, columns = out.shape[:-1], arrays["weight"].shape[0]
         if self.activation.sign_suffices:
-            return {"out": out, "saved": Result((*leading, ceil_div(columns, 8)), UINT8)}
+            return {"out": out, "saved": Result((*leading, ceil_div(static(columns), 8)), UINT8)}
         return {"out": out, "saved": Result((*leading, columns), dtype)}
 
     def plan(self, builder: Builder, views: Views) -> None:

@@ -12,7 +12,7 @@ from fuselt._options import Options
 from fuselt._plan.steps import Plan, Step
 from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import Dynamic, Size, round_up, static
+from fuselt._problem.sizes import Dynamic, Size, round_up, upper, variables_in
 from fuselt._problem.variables import SCRATCH
 from fuselt._problem.views import VECTOR_BYTES, View, dense_strides
 
@@ -55,6 +55,7 @@ class Backend(ABC):
     Config: ClassVar[Any] = NoConfig
     can_be_forced: ClassVar[bool] = True  # by the option `backend`
     is_tunable: ClassVar[bool] = False  # tuned choices are followed even when it is forced
+    tile_rows: ClassVar[int] = 1  # a product takes as long as one of a multiple of this many rows
     can_save: ClassVar[bool] = False  # it writes the epilogue's outputs for a backward pass itself
 
     def declines(self, context: "Context", problem: Problem) -> str | None:
@@ -186,9 +187,10 @@ class Builder:
         """Reserve a matrix or batch whose rows, or columns, start on 16-byte boundaries."""
         if column_major:
             return self.scratch((*shape[:-2], shape[-1], shape[-2]), dtype).transposed()
-        pitch = round_up(static(shape[-1]), max(1, VECTOR_BYTES // dtype.itemsize))
-        view = self.dense_scratch((*shape[:-1], pitch), dtype)
-        return view._replace(shape=tuple(shape))
+        pitch = round_up(upper(shape[-1]), max(1, VECTOR_BYTES // dtype.itemsize))
+        # A size that has been rounded cannot be a factor of a stride.
+        outer = (upper(n) if isinstance(n, Dynamic) and n.period > 1 else n for n in shape[:-1])
+        return self.dense_scratch((*outer, pitch), dtype)._replace(shape=tuple(shape))
 
     def dense_scratch(self, shape: Sequence[Size], dtype: DType) -> View:
         """Reserve a C-contiguous array."""
@@ -210,8 +212,7 @@ class Builder:
     def scratch_budget(self, problem: Problem) -> Iterator[None]:
         """Bound the scratch inside to a quarter of the problem's memory, or 256 MiB if more."""
         size = problem.a.max_bytes + problem.b.max_bytes + problem.out.max_bytes
-        dynamic = {each for each in (*problem.a.shape, problem.n) if isinstance(each, Dynamic)}
-        size >>= len(dynamic)  # a bucket's smallest size is at least half its largest
+        size >>= len(variables_in((*problem.a.shape, problem.n)))  # a bucket's smallest size is at least half its largest
         if self.options.batch_invariant:
             size = 0  # the pieces must not depend on the row count
         budget = min(max(SCRATCH_FLOOR, size // 4), _SCRATCH_CEILING)

@@ -14,13 +14,14 @@ from fuselt._plan.precision import full_compute_type
 from fuselt._plan.steps import KernelStep, LaunchShape
 from fuselt._problem.epilogue import Epilogue, role_of
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import Dynamic, ceil_div, round_up
+from fuselt._problem.sizes import ceil_div, divisor, round_up
 from fuselt._problem.views import VECTOR_BYTES, View
 
 THREADS = 256  # in a block, unless the kernel's constants say otherwise
 MAX_GRID = 65535  # in y and z; kernels loop over what is beyond
 MAX_BLOCK_WIDTH = 128  # threads along a row, in an elementwise kernel
 _MAX_VECTOR_BYTES = 64
+_SMALL_ARRAY_VECTORS = 1 << 17  # a large GPU has a thread for each at once
 # Rows that an elementwise thread has in flight. An unaligned vector takes twice the registers.
 _ALIGNED_UNROLL, _UNALIGNED_UNROLL = 4, 2
 
@@ -101,8 +102,7 @@ def all_aligned(views: Iterable[View], width: int) -> bool:
     return all(
         view.strides[-1] == view.dtype.itemsize
         and view.alignment() == VECTOR_BYTES
-        and not isinstance(columns := view.shape[-1], Dynamic)
-        and columns % width == 0
+        and divisor(view.shape[-1]) % width == 0
         for view in views
     )
 
@@ -113,6 +113,8 @@ def elementwise_shape(shape: Sequence[int], width: int, unroll: int) -> LaunchSh
     blocks = ceil_div(vectors, MAX_BLOCK_WIDTH)
     across = vectors if blocks == 1 else round_up(ceil_div(vectors, blocks), 8)
     down = THREADS // across
+    if math.prod(shape[:-1]) * vectors <= _SMALL_ARRAY_VECTORS:
+        unroll = 1
     row_blocks, batches = ceil_div(shape[-2], down * unroll), math.prod(shape[:-2])
     grid = (ceil_div(vectors, across), min(row_blocks, MAX_GRID), min(batches, MAX_GRID))
     return LaunchShape(grid, (across, down, 1))

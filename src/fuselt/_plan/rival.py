@@ -1,8 +1,14 @@
 """What cuBLASLt can do, for the backends that must judge whether they would beat it."""
 
+import math
+
 from fuselt._plan.kernels import all_aligned
+from fuselt._plan.target import LAUNCH_US, Target
 from fuselt._problem.activations import GELU_TANH, IDENTITY, RELU
 from fuselt._problem.problem import Problem
+from fuselt._problem.views import merged_stride
+
+_PIECE_US = 8.0  # a launch, and the part of the GPU that a piece of a batch leaves idle
 
 
 def library_has_activation(problem: Problem) -> bool:
@@ -10,11 +16,29 @@ def library_has_activation(problem: Problem) -> bool:
     return problem.activation in (IDENTITY, RELU, GELU_TANH)
 
 
+def has_broadcast_term(problem: Problem) -> bool:
+    """Say whether `c` or the residual repeats within a matrix, so that it would be expanded."""
+    terms = filter(None, map(problem.epilogue.array, ("c", "residual")))
+    return any(view.without_repeats().shape[-2:] != view.shape[-2:] for view in terms)
+
+
+def unmerged_batches_us(target: Target, problem: Problem) -> tuple[float, float]:
+    """Return what it loses on batch axes that do not merge: by a launch for each, and by copies."""
+    batch, matrices = problem.a.max_shape[:-2], (problem.a, problem.b, problem.out)
+    unmerged = [v for v in matrices if merged_stride(v.shape[:-2], v.strides[:-2]) is None]
+    if not unmerged:
+        return 0, 0
+    size = sum(view.max_elements * view.dtype.itemsize for view in unmerged)
+    copies = len(unmerged) * LAUNCH_US + 2 * size / target.bytes_per_us
+    return (math.prod(batch) // max(batch) - 1) * _PIECE_US, copies
+
+
 def library_has_epilogue(problem: Problem) -> bool:
     """Say whether it could leave nothing for a pass."""
     epilogue = problem.epilogue
     adds_after_activation = problem.activation is not IDENTITY and "residual" in epilogue
-    return library_has_activation(problem) and not (adds_after_activation or epilogue.saves)
+    needs_pass = adds_after_activation or epilogue.saves or has_broadcast_term(problem)
+    return library_has_activation(problem) and not needs_pass
 
 
 def library_is_at_its_best(problem: Problem) -> bool:

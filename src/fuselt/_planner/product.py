@@ -1,6 +1,7 @@
 """Planning one product: which backend computes it, after which rewrites."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +18,7 @@ from fuselt._plan.builder import (
 )
 from fuselt._plan.steps import Plan
 from fuselt._planner.rewrites.batches import simplify_batches
+from fuselt._planner.rewrites.regrouping import fold_with_passes, folding_pays, regroup
 from fuselt._planner.rewrites.saving import save_in_a_pass
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import upper
@@ -31,7 +33,8 @@ def plan_product(builder: Builder, problem: Problem) -> None:
         return
     if problem.out.max_elements * upper(problem.k) > MAX_MULTIPLICATIONS:
         raise UnsupportedError("this product has more than 2**56 terms; pass smaller operands")
-    simplified = simplify_batches(problem)
+    problem = simplify_batches(problem)
+    simplified = problem if context.options.batch_invariant else regroup(problem)
     if problem.epilogue.saves and (problem.k == 0 or not any(_offers(context, simplified, {}))):
         save_in_a_pass(builder, problem, partial(plan_product, builder))
         return
@@ -41,13 +44,29 @@ def plan_product(builder: Builder, problem: Problem) -> None:
         return
     if context.forced:
         builder.note(f"backend={context.forced.name!r} is forced")
-    choice = context.tuned_choice(simplified) if _is_tunable(context) else {}
+    if _folds_with_passes(context, problem, simplified):
+        with suppress(OverBudgetError), builder.scope(), builder.scratch_budget(problem):
+            fold_with_passes(builder, problem, partial(_plan_simplified, builder))
+            return
+    with builder.scratch_budget(simplified):
+        _plan_simplified(builder, simplified)
+
+
+def _folds_with_passes(context: Context, problem: Problem, regrouped: Problem) -> bool:
+    if not regrouped.batch_shape or context.options.batch_invariant or context.saves_memory:
+        return False
+    tile_rows = next((backend.tile_rows for backend, _ in _offers(context, regrouped, {})), 1)
+    return folding_pays(context.target, problem, regrouped, tile_rows)
+
+
+def _plan_simplified(builder: Builder, problem: Problem) -> None:
+    context, problem = builder.context, simplify_batches(problem)
+    choice = context.tuned_choice(problem) if _is_tunable(context) else {}
     if choice:
         builder.note("follows a tuned choice")
     # No backend listed before the chosen one is asked, unless that one may be unable to save.
     start = None if problem.epilogue.saves else next(iter(choice), None)
-    with builder.scratch_budget(simplified):
-        plan_piece(builder, simplified, choice, start=start)
+    plan_piece(builder, problem, choice, start=start)
 
 
 def plan_piece(

@@ -14,11 +14,11 @@ SCRATCH, WORKSPACE = "scratch", "workspace"
 
 @dataclass(frozen=True, slots=True)
 class Address:
-    """A byte of a named buffer: at `offset`, plus each dynamic size times its stride."""
+    """A byte of a named buffer, at the sum of `offset` and the `dynamic_offsets`."""
 
     buffer: str | None  # None for the null pointer
     offset: int = 0
-    strides: tuple[tuple[Dynamic, int], ...] = ()
+    dynamic_offsets: tuple[Dynamic, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 from fuselt._dtypes import UINT8, DType
-from fuselt._problem.sizes import Dynamic, Size, size_product, static, upper
+from fuselt._problem.sizes import Dynamic, Size, divisor, size_product, static, times, upper
 from fuselt._problem.variables import Address
 
 VECTOR_BYTES = 16  # the widest access; no kernel asks for more alignment than this
@@ -14,22 +14,21 @@ VECTOR_BYTES = 16  # the widest access; no kernel asks for more alignment than t
 _Item = TypeVar("_Item")
 
 
-def alignment_of(*offsets: int) -> int:
+def alignment_of(*offsets: Size) -> int:
     """Return the largest power of two, up to `VECTOR_BYTES`, that divides them all."""
-    return math.gcd(VECTOR_BYTES, *offsets)
+    return math.gcd(VECTOR_BYTES, *map(divisor, offsets))
 
 
-def dense_strides(shape: Sequence[Size], itemsize: int) -> tuple[int, ...]:
+def dense_strides(shape: Sequence[Size], itemsize: int) -> tuple[Size, ...]:
     """Return the strides of a C-contiguous array."""
-    inner = [static(size) for size in shape[1:]]
-    return tuple(itemsize * math.prod(inner[axis:]) for axis in range(len(shape)))
+    return tuple(size_product((itemsize, *shape[axis + 1 :])) for axis in range(len(shape)))
 
 
-def merged_stride(shape: Sequence[Size], strides: Sequence[int]) -> int | None:
+def merged_stride(shape: Sequence[Size], strides: Sequence[Size]) -> Size | None:
     """Return the one stride that walks these axes in C order, if there is one."""
     axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
     for (_, outer), (size, inner) in pairwise(axes):
-        if outer != static(size) * inner:
+        if outer != times(size, inner):
             return None
     return axes[-1][1] if axes else 0
 
@@ -50,15 +49,21 @@ class View(NamedTuple):
     buffer: str
     dtype: DType
     shape: tuple[Size, ...]
-    strides: tuple[int, ...]
+    strides: tuple[Size, ...]
     base_alignment: int = VECTOR_BYTES
     offset: int = 0
     padding: tuple[int, int] = (0, 0)
+    dynamic_offsets: tuple[Dynamic, ...] = ()  # added to `offset`
 
     @property
     def address(self) -> Address:
         """The first element's address."""
-        return Address(self.buffer, self.offset)
+        return Address(self.buffer, self.offset, self.dynamic_offsets)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
 
     @property
     def is_empty(self) -> bool:
@@ -69,6 +74,11 @@ class View(NamedTuple):
     def max_shape(self) -> tuple[int, ...]:
         """The shape, with each dynamic size at its largest."""
         return tuple(map(upper, self.shape))
+
+    @property
+    def max_strides(self) -> tuple[int, ...]:
+        """The strides, with each dynamic size at its largest."""
+        return tuple(map(upper, self.strides))
 
     @property
     def max_elements(self) -> int:
@@ -83,23 +93,21 @@ class View(NamedTuple):
     @property
     def max_spans(self) -> tuple[int, ...]:
         """For each axis, the most bytes from its first element to its last."""
-        pairs = zip(self.max_shape, self.strides, strict=True)
+        pairs = zip(self.max_shape, self.max_strides, strict=True)
         return tuple((size - 1) * abs(stride) for size, stride in pairs)
 
     @property
     def is_column_major(self) -> bool:
         """Whether memory runs down the columns, not along the rows."""
-        return 1 not in self.shape[-2:] and 0 < abs(self.strides[-2]) < abs(self.strides[-1])
+        *_, down, across = self.max_strides
+        return 1 not in self.shape[-2:] and 0 < abs(down) < abs(across)
 
     @property
     def prefers_column_major(self) -> bool:
-        """Which way round to take the matrix, or to copy it. A dynamic axis is kept outermost."""
-        rows, columns = self.shape[-2:]
-        if isinstance(columns, Dynamic):
-            return True
-        if rows == 1:
-            return self.strides[-1] > self.dtype.itemsize
-        return self.is_column_major and not isinstance(rows, Dynamic)
+        """Which way round to take the matrix, or to copy it."""
+        if self.shape[-2] == 1:
+            return upper(self.strides[-1]) > self.dtype.itemsize
+        return self.is_column_major
 
     @property
     def has_contiguous_rows(self) -> bool:
@@ -109,23 +117,26 @@ class View(NamedTuple):
     def alignment(self, axes: slice = slice(-1)) -> int:
         """Return the alignment of every start along `axes`: by default, that of every row."""
         pairs = zip(self.shape[axes], self.strides[axes], strict=True)
-        return alignment_of(self.base_alignment, self.offset, *(s for n, s in pairs if n != 1))
+        starts = (self.base_alignment, self.offset, *self.dynamic_offsets)
+        return alignment_of(*starts, *(stride for size, stride in pairs if size != 1))
 
     def bounds(self) -> tuple[Address, Address]:
         """Return the address of the lowest byte, and the one past the highest."""
-        offsets = [self.offset, self.offset + self.dtype.itemsize]
-        dynamic: list[list[tuple[Dynamic, int]]] = [[], []]
+        ends = [self, self.moved(self.dtype.itemsize)]
         for size, stride in zip(self.shape, self.strides, strict=True):
-            end = stride > 0
-            if isinstance(size, Dynamic) and size.period == 1:
-                dynamic[end].append((size, stride))
-                offsets[end] -= stride
-            else:
-                offsets[end] += (static(size) - 1) * stride
-        low, high = (Address(self.buffer, offsets[end], tuple(dynamic[end])) for end in (0, 1))
-        return low, high
+            end = upper(stride) > 0
+            ends[end] = ends[end].moved(times(size, stride), times(stride, -1))
+        return ends[0].address, ends[1].address
 
-    def with_axes(self, shape: Sequence[Size], strides: Sequence[int]) -> "View":
+    def moved(self, *offsets: Size) -> "View":
+        """Return the same axes from another start."""
+        dynamic = (each for each in offsets if isinstance(each, Dynamic))
+        constant = sum(each for each in offsets if not isinstance(each, Dynamic))
+        return self._replace(
+            offset=self.offset + constant, dynamic_offsets=(*self.dynamic_offsets, *dynamic)
+        )
+
+    def with_axes(self, shape: Sequence[Size], strides: Sequence[Size]) -> "View":
         """Return the same start with other axes."""
         return self._replace(shape=tuple(shape), strides=tuple(strides))
 
@@ -141,18 +152,20 @@ class View(NamedTuple):
         """Keep `start:stop` of an axis, counted from the end."""
         rows, columns = self.padding
         is_cut = stop < static(self.shape[axis])
-        return self._replace(
+        return self.moved(times(start, self.strides[axis]))._replace(
             shape=_with(self.shape, axis, stop - start),
-            offset=self.offset + start * self.strides[axis],
             padding=(0 if is_cut and axis == -2 else rows, 0 if is_cut and axis == -1 else columns),
         )
 
     def resized(self, rows: Size, columns: Size) -> "View | None":
         """Move the matrix's edges, or return None if that would pass the padding."""
-        spare_rows, spare_columns = (
-            spare if new == old else static(old) + spare - static(new)
-            for old, new, spare in zip(self.shape[-2:], (rows, columns), self.padding, strict=True)
-        )
+
+        def left_over(old: Size, new: Size, spare: int) -> int:
+            if new == old:
+                return spare
+            return -1 if upper(new) > upper(old) and not spare else static(old) + spare - static(new)
+
+        spare_rows, spare_columns = map(left_over, self.shape[-2:], (rows, columns), self.padding)
         if min(spare_rows, spare_columns) < 0:
             return None
         shape = (*self.shape[:-2], rows, columns)

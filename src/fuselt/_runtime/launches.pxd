@@ -12,14 +12,15 @@ cdef struct Frame:  # all that varies from one run of a plan to the next
     size_t stream
 
 
-cdef struct Term:
-    int word, slot
-    int64_t factor
+cdef struct Term:  # a `Dynamic`
+    int word, slot_count
+    int64_t factor, first, period
 
 
 cdef class ArgumentWords:
     cdef int64_t* constants
     cdef Term* terms
+    cdef int* slots  # of each term's variables in turn
     cdef int word_count, term_count
 
     cdef void fill(self, const Frame* frame, int64_t* words) noexcept

@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False
+# cython: boundscheck=False, wraparound=False, cdivision=True
 """A plan's steps in the form that runs: each binds its launch variables, and launches."""
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
@@ -12,7 +12,7 @@ from fuselt._runtime.driver cimport (
     launch_kernel,
 )
 
-from fuselt._jit.arguments import TensorMap, flattened, linear_form
+from fuselt._jit.arguments import TensorMap, as_sum, flattened
 from fuselt._problem.variables import SCRATCH, WORKSPACE
 
 cdef enum:
@@ -28,30 +28,45 @@ def slots_for(sizes, others):
 
 
 cdef class ArgumentWords:
-    """Words of arguments, each of which is a constant plus multiples of launch variables."""
+    """Words of arguments, each of which is a constant plus terms in the launch variables."""
 
     def __init__(self, words, slots):
-        forms = [linear_form(word) for word in words]
-        self.constants = <int64_t*>PyMem_Calloc(len(forms), sizeof(int64_t))
-        self.terms = <Term*>PyMem_Calloc(sum([len(terms) for _, terms in forms]), sizeof(Term))
-        if self.constants == NULL or self.terms == NULL:
+        cdef int i
+        sums = [as_sum(word) for word in words]
+        terms = [(word, term) for word, (_, own) in enumerate(sums) for term in own]
+        names = [name for _, term in terms for name in term.names]
+        self.word_count, self.term_count = len(sums), len(terms)
+        self.constants = <int64_t*>PyMem_Calloc(len(sums), sizeof(int64_t))
+        self.terms = <Term*>PyMem_Calloc(len(terms), sizeof(Term))
+        self.slots = <int*>PyMem_Calloc(len(names), sizeof(int))
+        if self.constants == NULL or self.terms == NULL or self.slots == NULL:
             raise MemoryError
-        for constant, terms in forms:
-            for name, factor in terms:
-                self.terms[self.term_count] = Term(self.word_count, slots[name], factor)
-                self.term_count += 1
-            self.constants[self.word_count] = constant
-            self.word_count += 1
+        for i, (constant, _) in enumerate(sums):
+            self.constants[i] = constant
+        for i, (word, term) in enumerate(terms):
+            self.terms[i] = Term(word, len(term.names), term.factor, term.first, term.period)
+        for i, name in enumerate(names):
+            self.slots[i] = slots[name]
 
     def __dealloc__(self):
         PyMem_Free(self.constants)
         PyMem_Free(self.terms)
+        PyMem_Free(self.slots)
 
     cdef void fill(self, const Frame* frame, int64_t* words) noexcept:
-        cdef int i
+        cdef const int* slot = self.slots
+        cdef const Term* term
+        cdef int64_t value
+        cdef int i, j
         memcpy(words, self.constants, self.word_count * sizeof(int64_t))
         for i in range(self.term_count):
-            words[self.terms[i].word] += self.terms[i].factor * frame.values[self.terms[i].slot]
+            term, value = &self.terms[i], 1
+            for j in range(term.slot_count):
+                value *= frame.values[slot[j]]
+            slot += term.slot_count
+            if term.period > 1:
+                value = (value - term.first + term.period - 1) // term.period
+            words[term.word] += term.factor * value
 
 
 cdef class Launch:
@@ -70,38 +85,37 @@ cdef class Launch:
 
 
 cdef class MapEncoder:
-    """Encodes one tensor map for each launch, unless its address and sizes are the last one's."""
+    """Encodes one tensor map for each launch, unless its address and axes are the last one's."""
 
-    cdef ArgumentWords unbound  # of the address, then the sizes from the contiguous axis outwards
+    # The address, then the sizes and the strides, each from the contiguous axis outwards.
+    cdef ArgumentWords unbound
     cdef int rank, itemsize, swizzle_bytes
     cdef bint rounds_to_tf32
-    cdef uint64_t strides[MAX_MAP_RANK]
     cdef uint32_t box[MAX_MAP_RANK]
-    cdef int64_t latest[1 + MAX_MAP_RANK]
+    cdef int64_t latest[2 * MAX_MAP_RANK]
     cdef int64_t encoded[MAP_WORDS]
 
     def __init__(self, tensor_map, slots):
         cdef int axis
         self.rank = len(tensor_map.shape)
         assert self.rank <= MAX_MAP_RANK
-        self.unbound = ArgumentWords((tensor_map.address, *reversed(tensor_map.shape)), slots)
+        axes = (*reversed(tensor_map.shape), *reversed(tensor_map.strides))
+        self.unbound = ArgumentWords((tensor_map.address, *axes), slots)
         self.itemsize, self.swizzle_bytes = tensor_map.dtype.itemsize, tensor_map.swizzle_bytes
         self.rounds_to_tf32 = tensor_map.rounds_to_tf32
-        for axis, stride in enumerate(reversed(tensor_map.strides)):
-            self.strides[axis] = stride
         for axis, size in enumerate(reversed(tensor_map.box)):
             self.box[axis] = size
 
     cdef int encode(self, const Frame* frame, int64_t* destination) except -1:
-        cdef int64_t bound[1 + MAX_MAP_RANK]
-        cdef size_t size = (1 + self.rank) * sizeof(int64_t)
+        cdef int64_t bound[2 * MAX_MAP_RANK]
+        cdef size_t size = 2 * self.rank * sizeof(int64_t)
         self.unbound.fill(frame, bound)
         if memcmp(bound, self.latest, size) == 0:
             memcpy(destination, self.encoded, sizeof(self.encoded))
             return 0
         encode_tensor_map(
             destination, <void*>bound[0], self.itemsize, self.rank, <uint64_t*>&bound[1],
-            self.strides, self.box, self.swizzle_bytes, self.rounds_to_tf32,
+            <uint64_t*>&bound[1 + self.rank], self.box, self.swizzle_bytes, self.rounds_to_tf32,
         )
         memcpy(self.latest, bound, size)
         memcpy(self.encoded, destination, sizeof(self.encoded))

@@ -8,9 +8,10 @@ from fuselt._errors import FuseltError
 from fuselt._options import Options
 from fuselt._plan.builder import Choice
 from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import StaticSizeNeededError
 from fuselt._runtime.device import Device
 from fuselt._runtime.program import StepError
-from fuselt._tuning.keys import section_of, stand_in_for
+from fuselt._tuning.keys import section_of, stand_in_for, variables_tuned_exactly
 from fuselt._tuning.store import store_for
 from fuselt._tuning.tuner import tune
 
@@ -44,9 +45,11 @@ class Chooser:
         options = self._options
         self._problems.append(problem)
         store, section = store_for(options.tuning_cache), section_of(self._device.target, options)
-        if not options.autotune and (options.tuning_cache is None or not store.has(section)):
+        if not options.autotune and (options.tuning_cache is None or not store.keys(section)):
             return {}
         stand_in, key = stand_in_for(problem)
+        if names := variables_tuned_exactly(problem, key, store.keys(section)):
+            raise StaticSizeNeededError(*names)
         choice = store.get(section, key)
         if choice is not None or not options.autotune:
             return choice or {}

@@ -1,11 +1,12 @@
 """The keys of the tuning file, and the stand-in problem that is timed for each."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from fuselt._options import Options
 from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem, axis_of
-from fuselt._problem.sizes import bucket_top, round_up
+from fuselt._problem.sizes import ROWS, Dynamic, Size, bucket_top, round_up, upper, variables_in
 from fuselt._problem.views import VECTOR_BYTES, View, alignment_of, dense_strides
 
 _RELEVANT_OPTIONS = (
@@ -37,7 +38,10 @@ def section_of(target: Target, options: Options) -> str:
 
 
 def stand_in_for(problem: Problem) -> StandIn:
-    """Return the one stand-in for every row count in the problem's bucket."""
+    """Return the one stand-in for all the sizes in the problem's buckets.
+
+    In its key, `~` marks the top of a bucket of any size but the row count.
+    """
     m, n, k = problem.max_mnk
     m, k = (m, bucket_top(k)) if problem.k_varies else (bucket_top(m), k)
     views, labels = {}, []
@@ -47,9 +51,35 @@ def stand_in_for(problem: Problem) -> StandIn:
         columns = k if name in ("a", "b") else columns
         views[name], label = _compact(view, name, (*batch, rows, columns))
         labels.append(f"{name}={label}")
-    sizes = "x".join(map(str, (*problem.batch_shape, m, k, n)))
+    tops = (*map(upper, problem.batch_shape), m, k, n)
+    marks = ("~" * _is_marked(size) for size in _sizes(problem))
+    sizes = "x".join(f"{mark}{top}" for mark, top in zip(marks, tops, strict=True))
     key = f"{sizes} {problem.activation.name} {' '.join(labels)}"
     return StandIn(problem.with_views(**views), key)
+
+
+def _sizes(problem: Problem) -> tuple[Size, ...]:
+    return (*problem.batch_shape, problem.m, problem.k, problem.n)
+
+
+def _is_marked(size: Size) -> bool:
+    return isinstance(size, Dynamic) and size.names != (ROWS,)
+
+
+def variables_tuned_exactly(problem: Problem, key: str, known: Iterable[str]) -> set[str]:
+    """Return the problem's variables, if a `known` key may be for exact sizes in their buckets."""
+    own, rest = key.split(" ", 1)
+
+    def may_be(size: Size, top: str, exact: str) -> bool:
+        if not (isinstance(size, Dynamic) and _is_marked(size) and exact.isdecimal()):
+            return exact == top
+        return size.upper >> len(size.names) < int(exact) <= int(top[1:])
+
+    for other in known if "~" in own else ():
+        sizes, tops = other.removesuffix(f" {rest}").split("x"), own.split("x")
+        if len(sizes) == len(tops) and all(map(may_be, _sizes(problem), tops, sizes)):
+            return variables_in(_sizes(problem)) - {ROWS}
+    return set()
 
 
 def _compact(view: View, buffer: str, shape: tuple[int, ...]) -> tuple[View, str]:

@@ -92,11 +92,12 @@ class Store:
             self._refresh()
             return _decode(self._sections.get(section, {}).get(key))
 
-    def has(self, section: str) -> bool:
-        """Say whether any choice is known for this GPU, library and options."""
+    def keys(self, section: str) -> list[str]:
+        """Return the problems that have a choice for this GPU, library and options."""
         with self._lock:
             self._refresh()
-            return section in self._sections or any(known == section for known, _ in self._unsaved)
+            unsaved = (key for known, key in self._unsaved if known == section)
+            return [*self._sections.get(section, ()), *unsaved]
 
     def put(self, section: str, key: str, choice: Choice) -> None:
         """Add a choice to the file, or keep it in memory if the file cannot take it."""

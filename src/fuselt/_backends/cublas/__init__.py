@@ -30,6 +30,7 @@ from fuselt._problem.views import VECTOR_BYTES
 
 class _LibraryBackend(Backend):
     Config = LibraryConfig
+    tile_rows = 128
     is_lt: ClassVar[bool]
 
     def is_valid(self, config: LibraryConfig) -> bool:

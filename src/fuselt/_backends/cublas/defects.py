@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from fuselt import lt
@@ -86,19 +87,24 @@ def split_drops_tail(k: int, stage: int, splits: int) -> bool:
     return k % splits != 0 and k >= splits and k // splits % stage == 0
 
 
+def _stage_and_splits(gemm: Gemm, algorithm: lt.Algorithm) -> tuple[int, int]:
+    stage = _STAGE_TERMS.get(algorithm.stages_id, _STAGE_BYTES // gemm.a.dtype.itemsize)
+    return stage, max(1, abs(algorithm.split_k))
+
+
 def _drops_tail(_: Target, gemm: Gemm, algorithm: lt.Algorithm | None) -> bool:
     if not _may_be_tma(gemm, algorithm):
         return False
+    if algorithm is not None:  # for a dynamic K, see `spoils_some_k`
+        return split_drops_tail(upper(gemm.k), *_stage_and_splits(gemm, algorithm))
     stage = _STAGE_BYTES // gemm.a.dtype.itemsize
-    if algorithm is not None:
-        stage = _STAGE_TERMS.get(algorithm.stages_id, stage)
-        return split_drops_tail(upper(gemm.k), stage, max(1, abs(algorithm.split_k)))
     counts = range(2, _MOST_SPLITS + 1) if gemm.workspace_limit else ()
     return any(isinstance(gemm.k, Dynamic) or split_drops_tail(gemm.k, stage, n) for n in counts)
 
 
 def _has_wide_stride(_: Target, gemm: Gemm, __: lt.Algorithm | None) -> bool:
-    return any(m.ld * m.dtype.itemsize >= INT32_LIMIT for m in (gemm.a, gemm.b, gemm.c, gemm.d))
+    matrices = (gemm.a, gemm.b, gemm.c, gemm.d)
+    return any(upper(each.ld) * each.dtype.itemsize >= INT32_LIMIT for each in matrices)
 
 
 def _sums_in_output_type(_: Target, gemm: Gemm, algorithm: lt.Algorithm | None) -> bool:
@@ -278,6 +284,18 @@ DEFECTS = (
         needs_upgrade=True,
     ),
 )
+
+
+def spoils_some_k(
+    target: Target, gemm: Gemm, algorithm: lt.Algorithm
+) -> Callable[[int], bool] | None:
+    """Return the test that a launch's real K must not meet, if it needs one.
+
+    No other defect of an algorithm can spare a bucket's largest sizes and spoil smaller ones.
+    """
+    stage, splits = _stage_and_splits(gemm, algorithm)
+    is_exposed = SPLIT_K_TAIL.affects(target) and _may_be_tma(gemm, algorithm) and splits > 1
+    return partial(split_drops_tail, stage=stage, splits=splits) if is_exposed else None
 
 
 def spoiling(target: Target, gemm: Gemm, algorithm: lt.Algorithm | None) -> list[Defect]:

@@ -24,6 +24,7 @@ from fuselt._passes.apply_epilogue import apply_epilogue
 from fuselt._passes.copy import copy
 from fuselt._plan.builder import Builder
 from fuselt._plan.precision import compute_type, sum_type
+from fuselt._plan.rival import has_broadcast_term
 from fuselt._problem.activations import GELU_TANH, IDENTITY, RELU
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Problem
@@ -100,6 +101,12 @@ class _Fusion:
             return self.is_lt and self.problem.out.dtype in HALVES
         return self.is_lt and self.problem.dtype in (*HALVES, FLOAT32)
 
+    @property
+    def _would_expand_in_vain(self) -> bool:
+        """Whether a pass can add a broadcast term in place, which beats expanding it into a C."""
+        problem = self.problem
+        return problem.out.dtype == problem.accumulator and has_broadcast_term(problem) and not self.builder.options.batch_invariant
+
     def _can_form_z(self) -> bool:
         """Say whether the library can form all of `z`, and round it once to the result's type."""
         problem, epilogue = self.problem, self.problem.epilogue
@@ -115,6 +122,8 @@ class _Fusion:
             return False
         if epilogue.is_scaled and not self._can_scale():
             return False
+        if "c" in epilogue and self._would_expand_in_vain:
+            return False
         needs_two_cs = self.form.out_is_column_major and "c" in epilogue  # see `add`
         return "bias" not in epilogue or (self._has_epilogues and not needs_two_cs)
 
@@ -124,7 +133,9 @@ class _Fusion:
         later = set(epilogue.from_z().operands) - {"out"}
         if epilogue.activation is IDENTITY:  # the residual would be its C
             has_c = "c" in epilogue or ("bias" in epilogue and form.out_is_column_major)
-            return later == {"residual"} and not (has_c or options.batch_invariant)
+            return later == {"residual"} and not (
+                has_c or options.batch_invariant or self._would_expand_in_vain
+            )
         # A pass that copies the result back applies the activation for free, but with other bits.
         is_copied_back = without_copy(epilogue.out, epilogue.out.dtype, form.out) is None
         return (
@@ -234,7 +245,8 @@ class _Fusion:
         )
         builder.add(step)
         if not rest.only_converts or d.address != problem.out.address:
-            apply_epilogue(builder, rest, d.resized(problem.m, problem.n), problem.accumulator)
+            product = d._replace(shape=problem.product_shape)
+            apply_epilogue(builder, rest, product, problem.accumulator)
 
     def _destination(self, rest: Epilogue, dtype: DType) -> View:
         """Return `out` if the library can write there and `rest` does not read it; else scratch."""

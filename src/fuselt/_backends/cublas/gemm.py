@@ -20,9 +20,19 @@ class Layout(NamedTuple):
     dtype: DType
     rows: Size
     columns: Size
-    ld: int
-    batch_stride: int
+    ld: Size
+    batch_stride: Size
     alignment: int
+
+    @property
+    def sizes(self) -> tuple[Size, Size, Size, Size]:
+        """The fields that may be dynamic."""
+        return self.rows, self.columns, self.ld, self.batch_stride
+
+    def at(self, sizes: Mapping[str, int]) -> "Layout":
+        """Return the matrix of one launch, given its dynamic sizes."""
+        rows, columns, ld, batch_stride = (resolved(size, sizes) for size in self.sizes)
+        return Layout(self.dtype, rows, columns, ld, batch_stride, self.alignment)
 
 
 class Gemm(NamedTuple):
@@ -63,12 +73,7 @@ class Gemm(NamedTuple):
 
     def at(self, sizes: Mapping[str, int]) -> "Gemm":
         """Return the call that one launch makes, given its dynamic sizes."""
-        a, b, c, d = (
-            matrix._replace(
-                rows=resolved(matrix.rows, sizes), columns=resolved(matrix.columns, sizes)
-            )
-            for matrix in (self.a, self.b, self.c, self.d)
-        )
+        a, b, c, d = (matrix.at(sizes) for matrix in (self.a, self.b, self.c, self.d))
         return self._replace(a=a, b=b, c=c, d=d, batches=resolved(self.batches, sizes))
 
     def __str__(self) -> str:

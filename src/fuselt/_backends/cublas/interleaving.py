@@ -13,7 +13,7 @@ from fuselt._plan.builder import Builder
 from fuselt._plan.target import LAUNCH_US, Target
 from fuselt._problem.activations import IDENTITY
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import static, strided_count
+from fuselt._problem.sizes import require_static, static, strided_count, upper
 from fuselt._problem.views import VECTOR_BYTES, View, alignment_of
 
 _VECTOR = 8  # elements of a half type in 16 bytes
@@ -33,7 +33,7 @@ def is_faster(target: Target, problem: Problem, form: GemmForm) -> bool:
         or not set(problem.epilogue.operands) <= {"out", "bias", "alpha"}
         or problem.epilogue.alpha_is_zero
         or any((form.a_is_column_major, form.b_is_column_major, form.out_is_column_major))
-        or not (out.has_contiguous_rows and out.strides[-2] > 0 and period > 1)
+        or not (out.has_contiguous_rows and upper(out.strides[-2]) > 0 and period > 1)
         or out.base_alignment < VECTOR_BYTES
         or min(m, n) < 16 * _VECTOR
         or set(copies_needed(problem, form._replace(n=problem.n))) != {"out"}
@@ -49,7 +49,7 @@ def is_faster(target: Target, problem: Problem, form: GemmForm) -> bool:
 
 
 def _row_class(view: View, first: int, period: int) -> View:
-    stride = view.strides[0]
+    stride = static(view.strides[0])
     shape = (strided_count(view.shape[0], first, period), view.shape[1])
     return view._replace(
         shape=shape, strides=(period * stride, view.strides[1]), offset=view.offset + first * stride
@@ -59,6 +59,7 @@ def _row_class(view: View, first: int, period: int) -> View:
 def rewrite(builder: Builder, problem: Problem) -> tuple[list[Problem], list[Problem]]:
     """Return the aligned classes of rows, and the two edges, which overlap them a little."""
     builder.note("rows of the same misalignment go together, so that the result is not copied")
+    require_static(problem.n, *problem.a.strides, *problem.out.strides, *problem.out.dynamic_offsets)
     out, period, n = problem.out, _period(problem), static(problem.n)
     width = (n - _VECTOR + 1) // _VECTOR * _VECTOR
     shifted = None
@@ -68,7 +69,7 @@ def rewrite(builder: Builder, problem: Problem) -> tuple[list[Problem], list[Pro
         copy(builder, shifts, shifted, "the bias, aligned at each of its first columns")
     classes = []
     for first in range(period):
-        start = -(out.offset + first * out.strides[0]) % VECTOR_BYTES // 2
+        start = -(out.offset + first * static(out.strides[0])) % VECTOR_BYTES // 2
         piece = problem.piece("n", start, start + width)
         a, part = _row_class(piece.a, first, period), _row_class(piece.out, first, period)
         bias = shifted and shifted.sliced(-2, start, start + 1).broadcast(part.shape)

@@ -8,7 +8,7 @@ from fuselt._backends.cublas.gemm import Layout
 from fuselt._dtypes import DType
 from fuselt._passes.copy import aligned_copy, copy
 from fuselt._plan.builder import Builder
-from fuselt._problem.sizes import Size, round_up, upper
+from fuselt._problem.sizes import Size, in_elements, round_up, upper
 from fuselt._problem.views import VECTOR_BYTES, View, merged_stride
 
 _SMALL_INPUT_BYTES = 1 << 20  # NVIDIA puts the limit of `shared-batch` at a few hundred KB
@@ -31,13 +31,12 @@ def layout_of(view: View, is_column_major: bool) -> Layout | None:
     row_bytes = upper(length) * itemsize
     pitch = round_up(row_bytes, VECTOR_BYTES) if count == 1 else view.strides[-2]
     batch_stride = merged_stride(view.shape[:-2], view.strides[:-2])
-    if batch_stride is None or batch_stride < 0 or not view.has_contiguous_rows:
+    if batch_stride is None or upper(batch_stride) < 0 or not view.has_contiguous_rows:
         return None
-    if not row_bytes <= pitch < INT32_LIMIT:
+    if not row_bytes <= upper(pitch) < INT32_LIMIT:
         return None
-    return Layout(
-        view.dtype, length, count, pitch // itemsize, batch_stride // itemsize, view.alignment()
-    )
+    ld, batch_stride = in_elements(pitch, itemsize), in_elements(batch_stride, itemsize)
+    return Layout(view.dtype, length, count, ld, batch_stride, view.alignment())
 
 
 def without_copy(view: View, dtype: DType, form: MatrixForm) -> View | None:
@@ -55,7 +54,7 @@ def overlaps_in_batches(builder: Builder, view: View) -> bool:
         return False
     *batch, rows, columns = view.max_shape
     span = sum(view.max_spans[-2:]) + view.dtype.itemsize
-    batch_strides = zip(batch, view.strides, strict=False)
+    batch_strides = zip(batch, view.max_strides, strict=False)
     overlaps = any(size > 1 and abs(stride) < span for size, stride in batch_strides)
     if overlaps and math.prod((rows, columns, view.dtype.itemsize)) < _SMALL_INPUT_BYTES:
         SHARED_BATCH.record(builder)
@@ -68,7 +67,7 @@ def library_matrix(builder: Builder, name: str, view: View, dtype: DType, form: 
     needs_own_batches = overlaps_in_batches(builder, view)
     if (usable := without_copy(view, dtype, form)) and not needs_own_batches:
         return usable
-    if max(view.strides[-2:]) >= INT32_LIMIT:
+    if max(view.max_strides[-2:]) >= INT32_LIMIT:
         WIDE_STRIDE.record(builder)
     return aligned_copy(
         builder,

@@ -5,15 +5,15 @@ import math
 from fuselt._backends.cublas.defects import INT8_REFUSED, INT32_LIMIT, MOST_INT8_ROWS, WIDE_OPERAND
 from fuselt._dtypes import FLOAT32, INT8
 from fuselt._plan.builder import SCRATCH_FLOOR, Builder
+from fuselt._plan.rival import unmerged_batches_us
 from fuselt._planner.rewrites.pieces import largest_batch_axis
 from fuselt._problem.problem import Axis, Problem, axis_of
 from fuselt._problem.sizes import upper
-from fuselt._problem.views import merged_stride
 
 MAX_BATCHES = 65535
 MAX_M_OR_N = 1 << 21  # 65,535 blocks of the smallest common tile
 MAX_K = 1 << 26  # keeps a leading dimension of the widest type under 2**31 bytes
-_FEW_LAUNCHES = 16  # batch axes that do not merge are looped over up to here, and else copied
+_FEW_LAUNCHES = 16  # batch axes that do not merge may be looped over up to here
 
 
 def axis_past_limits(builder: Builder, problem: Problem) -> Axis | None:
@@ -33,16 +33,15 @@ def axis_past_limits(builder: Builder, problem: Problem) -> Axis | None:
         return "k"
     for name, view in problem.views():
         spans = view.max_spans
-        is_copied = max(view.strides[-2:]) >= INT32_LIMIT or (
+        is_copied = max(view.max_strides[-2:]) >= INT32_LIMIT or (
             is_invariant and name != "b" and view.is_column_major
         )
         if sum(spans) // view.dtype.itemsize + 1 >= INT32_LIMIT and not is_copied:
             WIDE_OPERAND.record(builder)
             return axis_of(name, spans.index(max(spans)) - len(spans))
-    if len(batch) > 1 and math.prod(batch) // max(batch) <= _FEW_LAUNCHES:
-        matrices = (problem.a, problem.b, problem.out)
-        if any(merged_stride(problem.batch_shape, view.strides[:-2]) is None for view in matrices):
-            return batch.index(min(batch)) - len(batch) - 2
+    looping, copying = unmerged_batches_us(builder.target, problem)
+    if looping < copying and math.prod(batch) // max(batch) <= _FEW_LAUNCHES:
+        return batch.index(min(batch)) - len(batch) - 2
     return None
 
 

@@ -10,7 +10,7 @@ from fuselt._plan.builder import Context
 from fuselt._plan.precision import uses_tf32
 from fuselt._plan.target import LAUNCH_US, Target
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import Size, round_up, static, upper
+from fuselt._problem.sizes import Size, may_be_aligned, padded, static, upper
 from fuselt._problem.views import VECTOR_BYTES, View, alignment_of
 
 # Narrow loads add to a product's time as if it ran again at this many operations per clock and
@@ -60,14 +60,16 @@ def gemm_form(options: Options, problem: Problem, *, is_padded: bool) -> GemmFor
         b_by_columns &= problem.dtype.itemsize > 1
         out_by_columns = False
 
-    def padded(size: Size, is_contiguous: bool) -> Size:
+    def side(size: Size, is_contiguous: bool) -> Size:
         vector = VECTOR_BYTES // problem.dtype.itemsize
-        return round_up(static(size), vector) if is_padded and is_contiguous else size
+        if not (is_padded and is_contiguous):
+            return size
+        return padded(static(size) if may_be_aligned(size, vector) else size, vector)
 
     return GemmForm(
-        padded(problem.m, a_by_columns or out_by_columns),
-        padded(problem.n, b_by_columns or not out_by_columns),
-        padded(problem.k, not (a_by_columns and b_by_columns)),
+        side(problem.m, a_by_columns or out_by_columns),
+        side(problem.n, b_by_columns or not out_by_columns),
+        side(problem.k, not (a_by_columns and b_by_columns)),
         a_by_columns,
         b_by_columns,
         out_by_columns,
@@ -105,21 +107,21 @@ def is_faster(context: Context, problem: Problem) -> bool:
     if not can_gain(context, problem):
         return False
     target, itemsize = context.target, problem.dtype.itemsize
-    plain, padded = (gemm_form(context.options, problem, is_padded=each) for each in (False, True))
-    grown = [static(old) for old, new in zip(plain[:3], padded[:3], strict=True) if old != new]
+    plain, aligned = (gemm_form(context.options, problem, is_padded=each) for each in (False, True))
+    grown = [upper(old) for old, new in zip(plain[:3], aligned[:3], strict=True) if old != new]
     # What is copied anyway, as is an operand of another type, comes out aligned at no more cost.
     copied_anyway = copies_needed(problem, plain)
     extra = {
-        n: view for n, view in copies_needed(problem, padded).items() if n not in copied_anyway
+        n: view for n, view in copies_needed(problem, aligned).items() if n not in copied_anyway
     }
     if not extra:
         return bool(grown)
 
     starts = (view.alignment(slice(0)) for view in extra.values())
-    pitches = (max(view.strides[-2:]) for view in extra.values())
+    pitches = (max(view.max_strides[-2:]) for view in extra.values())
     alignment = alignment_of(*(size * itemsize for size in grown), *starts, *pitches)
     alignment = min(max(alignment, itemsize), VECTOR_BYTES // 2)
-    if should_split_off_odd_columns(target, problem, padded):
+    if should_split_off_odd_columns(target, problem, aligned):
         extra.pop("b", None)
 
     # TF32 has half the rate of the half types, so it counts double.

@@ -59,7 +59,7 @@ def trial_gemm(gemm: Gemm) -> Gemm:
     def cut(size: Size, *, is_contiguous: bool) -> int:
         side = next((side for side in _SIDES if side <= min(upper(size), longest)), None)
         # Along memory, the remainder decides how wide the accesses can be.
-        remainder = static(size) % 16 if is_contiguous else 0
+        remainder = upper(size) % 16 if is_contiguous else 0
         return upper(size) if side is None else side + remainder
 
     m, n = cut(gemm.m, is_contiguous=True), cut(gemm.n, is_contiguous=gemm.transb)
@@ -67,8 +67,8 @@ def trial_gemm(gemm: Gemm) -> Gemm:
 
     def compact(layout: Layout, rows: int, columns: int) -> Layout:
         vector = VECTOR_BYTES // layout.dtype.itemsize
-        ld = rows + (layout.ld - rows) % vector
-        stride = round_up(ld * columns, vector) + layout.batch_stride % vector
+        ld = rows + (upper(layout.ld) - rows) % vector
+        stride = round_up(ld * columns, vector) + upper(layout.batch_stride) % vector
         return Layout(layout.dtype, rows, columns, ld, stride * (batches > 1), layout.alignment)
 
     return gemm._replace(

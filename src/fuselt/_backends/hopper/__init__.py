@@ -68,6 +68,7 @@ class Hopper(Backend):
 
     name = "hopper"
     Config = HopperConfig
+    tile_rows = 128
     can_save = True
     is_tunable = True
 

@@ -61,5 +61,5 @@ def beats_the_library(job: Job) -> bool:
     if _always_wins(job):
         return True
     copying = sum(pass_us(job, 2 * size) for size in job.copied_bytes)
-    theirs = min(library_us(job) + copying, unaligned_library_us(job))
+    theirs = min(library_us(job) + copying, unaligned_library_us(job)) + job.library_batches_us
     return estimate_us(job, best_schedule(job)) + copying < _CLEAR_WIN * theirs

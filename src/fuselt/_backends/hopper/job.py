@@ -7,10 +7,10 @@ from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
 from fuselt._backends.hopper.tiles import SLAB, SWIZZLE_BYTES, TILES, Tile
 from fuselt._plan.builder import Context
 from fuselt._plan.kernels import all_aligned
-from fuselt._plan.rival import library_has_epilogue
+from fuselt._plan.rival import library_has_epilogue, unmerged_batches_us
 from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import ceil_div, round_up, upper
+from fuselt._problem.sizes import ceil_div, divisor, round_up, upper
 
 _BAND_ROWS = 2048  # about as many as a wave of tiles has columns
 _ACTIVATION_COSTS = {
@@ -52,6 +52,7 @@ class Job(NamedTuple):
     matrix_addends: int
     holds_addend: bool  # there is one, which waits in registers during the product
     library_has_epilogue: bool
+    library_batches_us: float  # what the library loses on batch axes that do not merge
 
     @classmethod
     def of(cls, context: Context, problem: Problem) -> "Job":
@@ -60,7 +61,7 @@ class Job(NamedTuple):
         a_form, b_form = forms_of(problem)
         forms, matrices = ((problem.a, a_form), (problem.b, b_form)), addends(problem)[1].values()
         is_one_half_matrix = [view.dtype.itemsize for view in matrices] == [2]
-        has_whole_vectors = n // activation.branches % 8 == 0  # in each branch
+        has_whole_vectors = divisor(problem.out.shape[-1]) % 8 == 0  # in each branch
         return cls(
             target=target,
             multiprocessors=max(1, target.multiprocessors - context.options.sm_carveout),
@@ -81,6 +82,7 @@ class Job(NamedTuple):
             matrix_addends=len(matrices),
             holds_addend=is_one_half_matrix and has_whole_vectors and all_aligned(matrices, 8),
             library_has_epilogue=library_has_epilogue(problem),
+            library_batches_us=min(unmerged_batches_us(target, problem)),
         )
 
     @property

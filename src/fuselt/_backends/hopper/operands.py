@@ -9,10 +9,11 @@ from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import all_aligned
 from fuselt._problem.epilogue import role_of
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import Size, round_up, static, upper
+from fuselt._problem.sizes import Size, divisor, padded, static, upper
 from fuselt._problem.views import VECTOR_BYTES, View
 
 _STRIDE_LIMIT = 1 << 40
+_LEAST_BOX_ROWS = 32  # TMA is slow to gather shorter runs of memory
 
 
 class Form(NamedTuple):
@@ -24,13 +25,13 @@ class Form(NamedTuple):
 
 
 def _is_addressable(view: View) -> bool:
-    strides = view.broadcast(view.shape).strides[:-1]
+    strides = view.broadcast(view.shape).max_strides[:-1]
     is_aligned = view.has_contiguous_rows and view.alignment() == VECTOR_BYTES
     return is_aligned and all(0 <= stride < _STRIDE_LIMIT for stride in strides)
 
 
 def _straddles(view: View) -> bool:
-    return view.strides[-2] % SWIZZLE_BYTES != 0
+    return divisor(view.strides[-2]) % SWIZZLE_BYTES != 0
 
 
 def _form_of(view: View, problem: Problem, *, must_be_k_major: bool) -> Form:
@@ -41,26 +42,25 @@ def _form_of(view: View, problem: Problem, *, must_be_k_major: bool) -> Form:
         return Form(is_k_major=True, is_copied=True)
     if has_type and _is_addressable(view.transposed()):
         return Form(is_k_major=False, is_copied=False, straddles=_straddles(view.transposed()))
-    return Form(is_k_major=not view.prefers_column_major, is_copied=True)
+    is_thin = upper(view.shape[-2]) < _LEAST_BOX_ROWS
+    return Form(is_k_major=is_thin or not view.prefers_column_major, is_copied=True)
 
 
 def forms_of(problem: Problem) -> tuple[Form, Form]:
     """Return the forms of `a` and `b`."""
     is_tf32 = problem.dtype not in HALVES  # wgmma transposes only half types
     # A box must start on a 16-byte boundary, in the second half of a gated weight too.
-    splits_a_vector = problem.activation.gated and upper(problem.out.shape[-1]) % 8 != 0
+    splits_a_vector = problem.activation.gated and divisor(problem.out.shape[-1]) % 8 != 0
     return (
         _form_of(problem.a, problem, must_be_k_major=is_tf32),
         _form_of(problem.b, problem, must_be_k_major=is_tf32 or splits_a_vector),
     )
 
 
-def _pitch(size: Size, dtype: DType) -> int:
+def _pitch(size: Size, dtype: DType) -> Size:
     """Round a long row up to L2's lines, since TMA is slower across two; a short one to vectors."""
     line = SWIZZLE_BYTES // dtype.itemsize
-    return round_up(
-        static(size), line if static(size) > 4 * line else VECTOR_BYTES // dtype.itemsize
-    )
+    return padded(size, line if upper(size) > 4 * line else VECTOR_BYTES // dtype.itemsize)
 
 
 def _in_form(builder: Builder, name: str, view: View, dtype: DType, form: Form) -> View:

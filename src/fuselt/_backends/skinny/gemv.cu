@@ -38,7 +38,9 @@ KERNEL(Arguments p) {
   int few_rows = TALL_IS_A ? extent.columns : extent.rows;
   int g = threadIdx.x / 4, t = threadIdx.x % 4;  // as in mma.cuh
   i64 top = (blockIdx.x * i64(blockDim.z) + threadIdx.z) * GROUP_ROWS;
-  Row origin(extent, 0, 0);
+  // The grid is for the largest sizes that the plan serves.
+  if (blockIdx.y >= extent.batches || blockIdx.x * i64(blockDim.z) * GROUP_ROWS >= tall_rows) return;
+  Row origin(extent, blockIdx.y, 0);
 
   // Rows past the end repeat the last one, and their sums are dropped.
   auto tall_row = [&](int tile) {

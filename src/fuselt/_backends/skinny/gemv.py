@@ -6,12 +6,12 @@ from typing import NamedTuple
 from fuselt._dtypes import FLOAT64, HALVES
 from fuselt._jit.arguments import Matrix
 from fuselt._plan.builder import Builder, Context
-from fuselt._plan.kernels import THREADS, add_product_kernel, all_aligned
+from fuselt._plan.kernels import MAX_GRID, THREADS, add_product_kernel, all_aligned
 from fuselt._plan.precision import may_split
 from fuselt._plan.rival import library_is_at_its_best
 from fuselt._plan.steps import LaunchShape
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import ceil_div, round_up, upper
+from fuselt._problem.sizes import ceil_div, ceil_power, round_up, upper
 from fuselt._problem.views import VECTOR_BYTES, View
 
 _WARPS = THREADS // 32
@@ -29,7 +29,7 @@ class _Sides(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "_Sides":
-        (m, n, _), result_columns = problem.max_mnk, upper(problem.out.shape[1])
+        (m, n, _), result_columns = problem.max_mnk, upper(problem.out.shape[-1])
         if m > n and not problem.activation.gated:
             return cls(True, problem.a, problem.b, m, n)
         return cls(False, problem.b, problem.a, result_columns, m)
@@ -39,6 +39,7 @@ def supports(context: Context, problem: Problem) -> bool:
     """Say whether the kernel can do it. Its warps share out K, which is a form of split-K."""
     return (
         _Sides.of(problem).few_rows <= (16 if problem.dtype in HALVES else 8)
+        and upper(problem.batches) <= MAX_GRID
         and may_split(context.options)
         and problem.a.has_contiguous_rows
         and problem.b.has_contiguous_rows
@@ -48,13 +49,15 @@ def supports(context: Context, problem: Problem) -> bool:
 def wins(context: Context, problem: Problem) -> bool:
     """Say whether it was measured to beat the library on such a problem."""
     sides, is_half, k = _Sides.of(problem), problem.dtype in HALVES, upper(problem.k)
-    warps = _WARPS * ceil_div(sides.tall_rows, 8)
+    tall_rows = upper(problem.batches) * sides.tall_rows
+    warps = _WARPS * ceil_div(tall_rows, 8)
     is_one_wave = warps <= _WARPS_PER_SM * context.target.multiprocessors
     return (
         sides.few_rows <= (8 if is_half else 4)
         and problem.dtype != FLOAT64
         and k * problem.dtype.itemsize >= 4 * VECTOR_BYTES
-        and sides.tall_rows >= max(_LEAST_TALL_ROWS, k // 8)
+        and sides.tall_rows >= 32
+        and tall_rows >= max(_LEAST_TALL_ROWS, k // 8)
         # Past one wave of blocks, the library's best streams half types as fast.
         and (not is_half or is_one_wave or not library_is_at_its_best(problem))
     )
@@ -65,24 +68,25 @@ def emit(builder: Builder, problem: Problem) -> None:
     tall_is_a, tall, few, tall_rows, few_rows = _Sides.of(problem)
     gated, width = problem.activation.gated, VECTOR_BYTES // problem.dtype.itemsize
     resident_warps = _WARPS_PER_SM * builder.target.multiprocessors
-    tiles = 2 if gated or tall_rows >= 16 * resident_warps or few_rows > 8 else 1
+    batches = upper(problem.batches)
+    tiles = 2 if gated or batches * tall_rows >= 16 * resident_warps or few_rows > 8 else 1
     groups = ceil_div(tall_rows, 8 if gated else 8 * tiles)
     k_rounds = ceil_div(upper(problem.k), 4 * width * _UNROLL)
-    if groups >= resident_warps and k_rounds <= _WARPS:
+    if batches * groups >= resident_warps and k_rounds <= _WARPS:
         group_warps = 1 if k_rounds <= 4 else 2  # short sums, and enough of them to fill the GPU
     else:
-        group_warps = min(_WARPS, 1 << (k_rounds - 1).bit_length())
+        group_warps = min(_WARPS, ceil_power(k_rounds))
     block_groups = _WARPS // group_warps
     is_half = problem.dtype in HALVES
     add_product_kernel(
         builder,
         Path(__file__).with_suffix(".cu"),
-        LaunchShape((ceil_div(groups, block_groups), 1, 1), (32, group_warps, block_groups)),
+        LaunchShape((ceil_div(groups, block_groups), batches, 1), (32, group_warps, block_groups)),
         problem,
         constants={
             "Source": problem.dtype,
             "ALIGNED": all_aligned([tall, few], width),
-            "FEW": round_up(few_rows, 8) if is_half else 1 << (few_rows - 1).bit_length(),
+            "FEW": round_up(few_rows, 8) if is_half else ceil_power(few_rows),
             "TILES": tiles,
             "UNROLL": _UNROLL,
             "TALL_IS_A": tall_is_a,

@@ -24,7 +24,7 @@ _MAX_VECTOR_BYTES = 32  # of the weights, so that a block's fit in shared memory
 
 def supports(context: Context, problem: Problem) -> bool:
     """Say whether the kernel can do it."""
-    is_plain = not (problem.activation.gated or problem.out.is_column_major)
+    is_plain = not (problem.batch_shape or problem.activation.gated or problem.out.is_column_major)
     return is_plain and upper(problem.k) <= _MAX_K
 
 

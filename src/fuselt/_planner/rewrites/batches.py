@@ -18,7 +18,7 @@ def _merged(problem: Problem, axis: int, *, shared: tuple[str, ...] = ()) -> Pro
     for name, view in problem.views():
         shape, strides = list(view.shape), list(view.strides)
         if name in shared:
-            changes[name] = _without_axis(view, axis)
+            changes[name] = without_axis(view, axis)
         elif (stride := merged_stride(shape[pair], strides[pair])) is None:
             return None
         else:
@@ -27,7 +27,8 @@ def _merged(problem: Problem, axis: int, *, shared: tuple[str, ...] = ()) -> Pro
     return problem.with_views(**changes)
 
 
-def _without_axis(view: View, axis: int) -> View:
+def without_axis(view: View, axis: int) -> View:
+    """Drop a batch axis along which the view does not move."""
     shape, strides = view.shape, view.strides
     return view.with_axes(shape[:axis] + shape[axis + 1 :], strides[:axis] + strides[axis + 1 :])
 
@@ -36,7 +37,7 @@ def simplify_batches(problem: Problem) -> Problem:
     """Return the same problem with as few batch axes as its strides allow."""
     for axis in reversed(range(len(problem.batch_shape))):
         if problem.batch_shape[axis] == 1:
-            problem = problem.mapped(partial(_without_axis, axis=axis))
+            problem = problem.mapped(partial(without_axis, axis=axis))
     for axis in reversed(range(len(problem.batch_shape) - 1)):
         problem = _merged(problem, axis) or problem
     while rank := len(problem.batch_shape):

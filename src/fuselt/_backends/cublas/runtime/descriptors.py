@@ -50,11 +50,11 @@ def descriptors_for(gemm: Gemm) -> Descriptors:
         attributes["a_scale_mode"] = attributes["b_scale_mode"] = gemm.scaling
     layouts = []
     for matrix in (gemm.a, gemm.b, gemm.c, gemm.d):
-        rows, columns = upper(matrix.rows), upper(matrix.columns)
-        layout = lt.MatrixLayout(DATA_TYPES[matrix.dtype], rows, columns, matrix.ld)
+        rows, columns, ld, batch_stride = map(upper, matrix.sizes)
+        layout = lt.MatrixLayout(DATA_TYPES[matrix.dtype], rows, columns, ld)
         if gemm.batches != 1:
             layout.batch_count = upper(gemm.batches)
-            layout.strided_batch_offset = matrix.batch_stride
+            layout.strided_batch_offset = batch_stride
         layouts.append(layout)
     operation = lt.MatmulDescriptor(gemm.compute_type, DATA_TYPES[gemm.scale_type], **attributes)
     return Descriptors(operation, *layouts)

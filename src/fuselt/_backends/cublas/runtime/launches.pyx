@@ -1,7 +1,7 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
 """A `LibraryStep` in the form that runs."""
 
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy
 
 cimport fuselt.lt._loader as abi
@@ -12,15 +12,15 @@ from fuselt.lt._loader cimport CublasApi, check, cublaslt
 from fuselt.lt._scalars cimport HostScalar, pack_scalar
 
 from fuselt import lt
-from fuselt._backends.cublas.defects import spoiling
+from fuselt._backends.cublas.defects import spoils_some_k
 from fuselt._backends.cublas.gemm import OPTIONAL_WORKSPACE
 from fuselt._backends.cublas.runtime.descriptors import DATA_TYPES, descriptors_for
 from fuselt._backends.cublas.runtime.library import Library
-from fuselt._problem.sizes import Dynamic
+from fuselt._problem.sizes import Dynamic, variables_in
 
 cdef enum:
     WORDS = 11
-    MOST_DYNAMIC_ATTRIBUTES = 12  # the rows, columns and batch count of four matrices
+    MOST_DYNAMIC_ATTRIBUTES = 20  # `Layout.sizes` and the batch count, of four matrices
 
 
 cdef struct Arguments:  # `Addresses`, then alpha and beta
@@ -43,8 +43,8 @@ cdef class LibraryLaunch(Launch):
         gemm = step.gemm
         self.step, self.library, self.slots = step, device.state(Library), slots
         self.unbound = ArgumentWords((*step.addresses, *step.alpha, *step.beta), slots)
-        sizes = (gemm.m, gemm.n, gemm.k, gemm.batches)
-        self.dynamic_sizes = tuple([size.name for size in sizes if isinstance(size, Dynamic)])
+        sizes = (*gemm.a.sizes, *gemm.b.sizes, *gemm.c.sizes, *gemm.d.sizes, gemm.batches)
+        self.dynamic_sizes = tuple(variables_in(sizes))
 
     cdef inline Arguments arguments(self, const Frame* frame) noexcept:
         cdef int64_t words[WORDS]
@@ -96,11 +96,19 @@ cdef object number(double real, double imag):
     return complex(real, imag) if imag else real
 
 
-cdef struct DynamicAttribute:  # of a layout, and the `Dynamic` that it follows
+cdef struct DynamicAttribute:  # of a layout
     abi.cublasLtMatrixLayout_t layout
     abi.cublasLtMatrixLayoutAttribute_t name
-    int slot
-    int64_t first, period, latest  # `latest` is the variable's value when it was last set
+    int64_t value  # to which it was last set
+
+
+cdef tuple SIZE_ATTRIBUTES = (  # `Layout.sizes`, then the batch count
+    abi.CUBLASLT_MATRIX_LAYOUT_ROWS,
+    abi.CUBLASLT_MATRIX_LAYOUT_COLS,
+    abi.CUBLASLT_MATRIX_LAYOUT_LD,
+    abi.CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+    abi.CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+)
 
 
 cdef class DescriptorSet:
@@ -110,40 +118,35 @@ cdef class DescriptorSet:
     cdef abi.cublasLtMatmulDesc_t operation
     cdef abi.cublasLtMatrixLayout_t layouts[4]
     cdef DynamicAttribute dynamic[MOST_DYNAMIC_ATTRIBUTES]
-    cdef int dynamic_count
+    cdef ArgumentWords unbound  # their values
     cdef void* bias
 
     def __init__(self, gemm, slots):
         cdef int i
-        self.owners = tuple(descriptors_for(gemm))
+        self.owners, sizes = tuple(descriptors_for(gemm)), []
         self.operation = (<MatmulDescriptor>self.owners[0]).pointer
         for i, layout in enumerate((gemm.a, gemm.b, gemm.c, gemm.d)):
             self.layouts[i] = (<MatrixLayout>self.owners[i + 1]).pointer
-            for size, name in (
-                (layout.rows, abi.CUBLASLT_MATRIX_LAYOUT_ROWS),
-                (layout.columns, abi.CUBLASLT_MATRIX_LAYOUT_COLS),
-                (gemm.batches, abi.CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT),
-            ):
+            for size, name in zip((*layout.sizes, gemm.batches), SIZE_ATTRIBUTES):
                 if isinstance(size, Dynamic):
-                    self.dynamic[self.dynamic_count] = DynamicAttribute(
-                        self.layouts[i], name, slots[size.name], size.first, size.period, -1
-                    )
-                    self.dynamic_count += 1
+                    self.dynamic[len(sizes)] = DynamicAttribute(self.layouts[i], name, -1)
+                    sizes.append(size)
+        self.unbound = ArgumentWords(sizes, slots)
 
     cdef int set_sizes(self, const CublasApi* api, const Frame* frame) except -1:
         cdef DynamicAttribute* attribute
-        cdef uint64_t size
+        cdef int64_t values[MOST_DYNAMIC_ATTRIBUTES]
         cdef int i, status
-        for i in range(self.dynamic_count):
+        self.unbound.fill(frame, values)
+        for i in range(self.unbound.word_count):
             attribute = &self.dynamic[i]
-            if frame.values[attribute.slot] == attribute.latest:
+            if values[i] == attribute.value:
                 continue
-            attribute.latest = frame.values[attribute.slot]
-            size = (attribute.latest - attribute.first + attribute.period - 1) // attribute.period
+            attribute.value = values[i]
             status = api.cublasLtMatrixLayoutSetAttribute(
-                attribute.layout, attribute.name, &size,  # the low half is first in memory
+                attribute.layout, attribute.name, &values[i],  # the low half is first in memory
                 sizeof(int32_t) if attribute.name == abi.CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT
-                else sizeof(uint64_t),
+                else sizeof(int64_t),
             )
             check(status, "cublasLtMatrixLayoutSetAttribute")
         return 0
@@ -165,7 +168,8 @@ cdef class MatmulLaunch(LibraryLaunch):
     cdef abi.cublasLtMatmulAlgo_t algorithm
     cdef size_t workspace_bytes, most_workspace
     cdef int scale_type
-    cdef bint has_dynamic_k
+    cdef object spoils_k  # None, unless a defect depends on K, which is then the one word of `k`
+    cdef ArgumentWords k
     cdef DescriptorSet idle
 
     def __init__(self, step, device, slots):
@@ -176,7 +180,8 @@ cdef class MatmulLaunch(LibraryLaunch):
         self.workspace_bytes = step.workspace_bytes
         self.most_workspace = max(step.workspace_bytes, OPTIONAL_WORKSPACE)
         self.scale_type = DATA_TYPES[step.gemm.scale_type]
-        self.has_dynamic_k = isinstance(step.gemm.k, Dynamic)
+        self.spoils_k = spoils_some_k(self.library.target, step.gemm, step.algorithm)
+        self.k = ArgumentWords([step.gemm.k], slots)
 
     cdef inline DescriptorSet take_descriptors(self, const Frame* frame):
         cdef DescriptorSet descriptors = self.idle
@@ -188,13 +193,13 @@ cdef class MatmulLaunch(LibraryLaunch):
 
     cdef bint is_valid_for(self, const Frame* frame) except -1:
         cdef abi.cublasLtMatmulHeuristicResult_t result
+        cdef int64_t k
         cdef int status
         if not self.dynamic_sizes:
             return True
-        if self.has_dynamic_k:  # K is the only size that any defect of an algorithm depends on
-            defects = spoiling(self.library.target, self.gemm_in(frame), self.step.algorithm)
-            if not all([defect.needs_upgrade for defect in defects]):
-                return False
+        self.k.fill(frame, &k)
+        if self.spoils_k is not None and self.spoils_k(k):
+            return False
         cdef DescriptorSet held = self.take_descriptors(frame)
         with nogil:
             status = self.api.cublasLtMatmulAlgoCheck(

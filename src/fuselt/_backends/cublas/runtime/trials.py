@@ -124,9 +124,8 @@ class _Operands:
         self.offsets, end = {}, 0
         for name, layout in self._layouts.items():
             self.offsets[name] = round_up(end, SCRATCH_ALIGNMENT) + layout.alignment
-            elements = layout.batch_stride * (self._batches - 1) + layout.ld * static(
-                layout.columns
-            )
+            _, columns, ld, batch_stride = map(static, layout.sizes)
+            elements = batch_stride * (self._batches - 1) + ld * columns
             end = self.offsets[name] + elements * layout.dtype.itemsize
         if trial.c_is_d:
             self.offsets["c"] = self.offsets["d"]
@@ -146,6 +145,7 @@ class _Operands:
     def matrix(self, name: str) -> Array:
         """Return an operand as an array of (batch, row, column)."""
         layout = self._layouts[name]
-        strides = [layout.dtype.itemsize * step for step in (layout.batch_stride, 1, layout.ld)]
-        shape = (self._batches, static(layout.rows), static(layout.columns))
+        rows, columns, ld, batch_stride = map(static, layout.sizes)
+        strides = [layout.dtype.itemsize * step for step in (batch_stride, 1, ld)]
+        shape = (self._batches, rows, columns)
         return np.ndarray(shape, layout.dtype, self.bytes, self.offsets[name], strides)

@@ -1,0 +1,179 @@
+// Small or narrow products of any type and strides, straight from global memory to registers.
+// `a` and `b` both have K as their columns.
+//
+// An item is one TILE_M x TILE_N tile of one matrix of the result, and threadIdx.y counts items. If
+// IS_SLICED, the threads in x and z share out an item's K: x within a warp, and z across warps. If
+// IS_IN_PARTS, so does the first batch axis, whose partial sums sum_parts.cu then adds.
+
+#include "strided_epilogue.cuh"
+
+// Load N neighbouring elements, which are aligned as a whole, with one instruction.
+template <int N>
+__forceinline__ Vector<Source, N> load_together(const char* address) {
+  auto load_as = [&](auto word) {  // a cast of the memory itself would be done byte by byte
+    word = *reinterpret_cast<const decltype(word)*>(address);
+    return bit_cast<Vector<Source, N>>(word);
+  };
+  if constexpr (N == 1) return {*reinterpret_cast<const Source*>(address)};
+  else if constexpr (N * sizeof(Source) == 4) return load_as(0u);
+  else if constexpr (N * sizeof(Source) == 8) return load_as(uint2{});
+  else return load_as(uint4{});
+}
+
+// ROWS rows of DEPTH terms, loaded a row at a time if ALONG_K, and else DOWN rows at a time.
+template <int ROWS, bool ALONG_K, int DOWN>
+struct Panel {
+  Vector<Source, DEPTH> at[ROWS];
+
+  __forceinline__ void load(const char* const (&rows)[ROWS], i64 k, i64 stride) {
+#pragma unroll
+    for (int row = 0; row < ROWS; row += DOWN) {
+      if constexpr (ALONG_K) {
+        at[row] = load_together<DEPTH>(rows[row] + k * sizeof(Source));
+      } else {
+#pragma unroll
+        for (int term = 0; term < DEPTH; ++term) {
+          auto column = load_together<DOWN>(rows[row] + (k + term) * stride);
+#pragma unroll
+          for (int i = 0; i < DOWN; ++i) at[row + i].at[term] = column.at[i];
+        }
+      }
+    }
+  }
+
+  // Rows past the `count` repeat the last ones, and their sums are dropped.
+  static __forceinline__ void locate(const char* (&rows)[ROWS], const Matrix& matrix,
+                                     const Row& origin, i64 start, i64 first, i64 count) {
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row)
+      rows[row] = row_start(matrix, origin.moved_to(start + min(first + row, count - DOWN)));
+  }
+};
+
+using PanelA = Panel<TILE_M, A_ALONG_K, A_DOWN>;
+using PanelB = Panel<TILE_N, B_ALONG_K, B_DOWN>;
+
+struct Item {
+  Row top;
+  i64 left;
+
+  // Return false if there is no such item.
+  __forceinline__ bool find(const Extent& extent, unsigned number) {
+    unsigned down = (extent.rows + TILE_M - 1) / TILE_M;
+    unsigned across = (extent.columns + TILE_N - 1) / TILE_N;
+    unsigned inner = GOES_DOWN ? down : across, outer = GOES_DOWN ? across : down;
+    unsigned first = number % inner, second = number / inner % outer;
+    unsigned batch = number / inner / outer;
+    top.index = i64(GOES_DOWN ? first : second) * TILE_M;
+    left = i64(GOES_DOWN ? second : first) * TILE_N;
+    bool exists = batch < extent.batches;
+#pragma unroll
+    for (int axis = BATCH_AXES - 1; axis > 0; --axis) {
+      top.batch[axis] = batch % unsigned(extent.batch_shape[axis]);
+      batch /= unsigned(extent.batch_shape[axis]);
+    }
+    top.batch[0] = batch;
+    return exists;
+  }
+};
+
+template <class T>
+__forceinline__ void add_term(T& sum, T a, T b) {
+  if constexpr (is_complex<T>)
+    sum = {fma(-a.imag, b.imag, fma(a.real, b.real, sum.real)),
+           fma(a.imag, b.real, fma(a.real, b.imag, sum.imag))};
+  else sum = fma(a, b, sum);
+}
+
+using Sums = Vector<Accumulator, TILE_N>[TILE_M][BRANCHES];
+
+__forceinline__ void multiply(const Arguments& p, const Item& item, Sums& sums) {
+  const char *a_rows[TILE_M], *b_rows[BRANCHES][TILE_N];
+  i64 columns = p.extent.columns;
+  PanelA::locate(a_rows, p.a, item.top, 0, item.top.index, p.extent.rows);
+#pragma unroll
+  for (int branch = 0; branch < BRANCHES; ++branch)
+    PanelB::locate(b_rows[branch], p.b, item.top, branch * columns, item.left, columns);
+
+  i64 start = 0, step = DEPTH;
+  if constexpr (IS_SLICED) {
+    start = (threadIdx.z * blockDim.x + threadIdx.x) * DEPTH;
+    step *= blockDim.x * blockDim.z;
+  }
+  i64 round = UNROLL * step;
+  if constexpr (IS_IN_PARTS) {
+    start += item.top.batch[0] * round;
+    round *= p.extent.batch_shape[0];
+  }
+  for (; start < p.k; start += round) {
+    PanelA a[UNROLL] = {};
+    PanelB b[UNROLL][BRANCHES] = {};
+#pragma unroll
+    for (int turn = 0; turn < UNROLL; ++turn) {
+      if (i64 k = start + turn * step; k < p.k) {
+        a[turn].load(a_rows, k, p.a.column_stride);
+#pragma unroll
+        for (int branch = 0; branch < BRANCHES; ++branch)
+          b[turn][branch].load(b_rows[branch], k, p.b.column_stride);
+      }
+    }
+#pragma unroll
+    for (int term = 0; term < UNROLL * DEPTH; ++term)
+#pragma unroll
+      for (int i = 0; i < TILE_M; ++i)
+#pragma unroll
+        for (int j = 0; j < BRANCHES * TILE_N; ++j) {
+          Accumulator& sum = sums[i][j / TILE_N].at[j % TILE_N];
+          add_term(sum, widen(a[term / DEPTH].at[i].at[term % DEPTH]),
+                   widen(b[term / DEPTH][j / TILE_N].at[j % TILE_N].at[term % DEPTH]));
+        }
+  }
+}
+
+// Add up the slices of the block's items, in a fixed order, and finish each element.
+__forceinline__ void finish_slices(const Arguments& p, Sums& sums) {
+  constexpr int ELEMENTS = TILE_M * TILE_N;
+  __shared__ Accumulator partial[THREADS][BRANCHES * ELEMENTS | 1];  // odd, to spread the banks
+  auto each_sum = [&](auto visit) {
+#pragma unroll
+    for (int e = 0; e < BRANCHES * ELEMENTS; ++e)
+      visit(e, sums[e % ELEMENTS / TILE_N][e / ELEMENTS].at[e % TILE_N]);
+  };
+  for (int distance = blockDim.x / 2; distance; distance /= 2)
+    each_sum([&](int, Accumulator& sum) { sum = sum + shuffle_xor(sum, distance); });
+  if (threadIdx.x == 0)
+    each_sum([&](int e, Accumulator& sum) { partial[threadIdx.z * blockDim.y + threadIdx.y][e] = sum; });
+  __syncthreads();
+
+  int thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+  for (int task = thread; task < blockDim.y * ELEMENTS; task += THREADS) {
+    // Neighbouring threads write neighbouring columns.
+    int j = task % TILE_N, y = task / TILE_N % blockDim.y, i = task / TILE_N / blockDim.y;
+    Item item;
+    if (!item.find(p.extent, blockIdx.x * blockDim.y + y)) continue;
+    if (item.top.index + i >= p.extent.rows || item.left + j >= p.extent.columns) continue;
+    Vector<Accumulator, 1> total[BRANCHES] = {};
+    for (int z = 0; z < blockDim.z; ++z)
+#pragma unroll
+      for (int branch = 0; branch < BRANCHES; ++branch)
+        total[branch].at[0] =
+            total[branch].at[0] + partial[z * blockDim.y + y][branch * ELEMENTS + i * TILE_N + j];
+    apply_strided_epilogue(p, item.top.moved_to(item.top.index + i), item.left + j, total);
+  }
+}
+
+KERNEL(Arguments p) {
+  Item item;
+  bool exists = item.find(p.extent, blockIdx.x * blockDim.y + threadIdx.y);
+  wait_for_previous_kernel();
+  Sums sums = {};
+  if (exists) multiply(p, item, sums);
+  if constexpr (IS_SLICED) {
+    finish_slices(p, sums);
+  } else if (exists) {
+#pragma unroll
+    for (int i = 0; i < TILE_M; ++i)
+      if (item.top.index + i < p.extent.rows)
+        apply_strided_epilogue(p, item.top.moved_to(item.top.index + i), item.left, sums[i]);
+  }
+}

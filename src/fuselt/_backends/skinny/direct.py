@@ -1,0 +1,79 @@
+"""Small or narrow products of any type and strides, and batches of them."""
+
+from pathlib import Path
+
+from fuselt._backends.skinny.direct_tiling import Tiling, tiling_of
+from fuselt._jit.arguments import Matrix
+from fuselt._plan.builder import Builder, Context
+from fuselt._plan.kernels import THREADS, add_product_kernel, all_aligned, vector_arrays
+from fuselt._plan.steps import LaunchShape
+from fuselt._problem.epilogue import Epilogue
+from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import ceil_div, ceil_power
+from fuselt._problem.views import VECTOR_BYTES
+
+_MOST_ELEMENTS = 2**31 - THREADS  # of the result, whose tiles the kernel counts in 32 bits
+_MOST_SHORT_SIDE = 256  # past this the library's tiles are full, and far faster
+
+
+def supports(context: Context, problem: Problem) -> bool:
+    """Say whether the kernel can do it."""
+    return problem.out.max_elements <= _MOST_ELEMENTS and min(problem.max_mnk) <= _MOST_SHORT_SIDE
+
+
+def wins(context: Context, problem: Problem) -> bool:
+    """Say whether it should beat the library."""
+    return False
+
+
+def emit(builder: Builder, problem: Problem) -> None:
+    """Add the launch, and a second if one sum is shared among blocks."""
+    tiling = tiling_of(builder.context, problem)
+    if tiling.parts == 1:
+        _multiply(builder, problem, tiling)
+        return
+    parts = builder.scratch((tiling.parts, *problem.product_shape), problem.accumulator)
+    a, b = (view.broadcast((tiling.parts, *view.shape)) for view in (problem.a, problem.b))
+    _multiply(builder, Problem(a, b, problem.dtype, Epilogue.of(out=parts)), tiling)
+    lanes = min(32, ceil_power(ceil_div(tiling.parts, 4)))
+    blocks = ceil_div(problem.out.max_elements * lanes, THREADS)
+    add_product_kernel(
+        builder,
+        Path(__file__).with_name("sum_parts.cu"),
+        LaunchShape((blocks, 1, 1), (lanes, THREADS // lanes, 1)),
+        problem,
+        constants={"ALIGNED": False},
+        arguments={
+            "parts": Matrix.of(parts.with_axes(parts.shape[1:], parts.strides[1:])),
+            "count": tiling.parts,
+            "part_stride": parts.strides[0],
+        },
+    )
+
+
+def _multiply(builder: Builder, problem: Problem, tiling: Tiling) -> None:
+    block_items, is_sliced = THREADS // tiling.slices, tiling.slices > 1
+    blocks, (a, b) = ceil_div(tiling.items * tiling.parts, block_items), tiling[:2]
+    has_vectors = not is_sliced and b.rows * problem.out.dtype.itemsize % VECTOR_BYTES == 0
+    add_product_kernel(
+        builder,
+        Path(__file__).with_suffix(".cu"),
+        LaunchShape((blocks, 1, 1), (tiling.lanes, block_items, tiling.warps)),
+        problem,
+        constants={
+            "Source": problem.dtype,
+            "ALIGNED": has_vectors and all_aligned(vector_arrays(problem.epilogue), b.rows),
+            "TILE_M": a.rows,
+            "TILE_N": b.rows,
+            "DEPTH": tiling.depth,
+            "UNROLL": tiling.unroll,
+            "A_ALONG_K": a.along_k,
+            "A_DOWN": a.down,
+            "B_ALONG_K": b.along_k,
+            "B_DOWN": b.down,
+            "GOES_DOWN": tiling.goes_down,
+            "IS_SLICED": is_sliced,
+            "IS_IN_PARTS": tiling.parts > 1,
+        },
+        arguments={"a": Matrix.of(problem.a), "b": Matrix.of(problem.b), "k": problem.k},
+    )

@@ -1,0 +1,117 @@
+"""How the `direct` kernel shares a problem among threads."""
+
+import math
+from typing import NamedTuple
+
+from fuselt._plan.builder import Context
+from fuselt._plan.kernels import THREADS
+from fuselt._plan.precision import may_split
+from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import Size, ceil_div, ceil_power, divisor, floor_power, upper
+from fuselt._problem.views import View
+
+_SUM_BYTES, _LOAD_BYTES = 128, 192  # of a thread's registers
+_THREADS_PER_SM = 768  # enough to hide the latency of memory
+_TILED_THREADS_PER_SM = 192  # with fewer, a smaller tile is done sooner
+_TERMS_PER_SLICE = 16
+_SHORT_SUM_BYTES = 64  # one thread reads this much of a row as well as several would
+_LINE_BYTES = 128
+_LEAST_ITEMS = 8  # in a block, if it is they that read neighbouring elements
+_MOST_WARPS = 64  # blockDim.z
+_ROUNDS_PER_LAUNCH = 8  # a second launch takes as long as this many trips to memory
+
+
+class Panel(NamedTuple):
+    """What a thread loads of one matrix."""
+
+    rows: int
+    along_k: bool  # one load has all the terms of a row
+    down: int  # else it has one term of this many rows
+
+
+class Tiling(NamedTuple):
+    """See direct.cu."""
+
+    a: Panel
+    b: Panel
+    goes_down: bool  # neighbouring items are above each other
+    depth: int  # the terms of a panel
+    unroll: int
+    items: int
+    lanes: int  # that share an item within a warp
+    warps: int  # and across warps
+    parts: int  # and across blocks
+
+    @property
+    def slices(self) -> int:
+        """The threads of a block that share an item."""
+        return self.lanes * self.warps
+
+
+def _vector(view: View, length: Size) -> int:
+    """Return how many elements of a row one load can take."""
+    itemsize = view.dtype.itemsize
+    if view.strides[-1] != itemsize:
+        return 1
+    return math.gcd(view.alignment() // itemsize or 1, divisor(length))
+
+
+def _sides(context: Context, problem: Problem, few: int, downs: tuple[int, int]) -> list[int]:
+    """Return the tile's sides in the matrix that has `few` rows, and in the tall one."""
+    slices = max(1, upper(problem.k) // _TERMS_PER_SLICE)
+    most = min(
+        _SUM_BYTES // problem.accumulator.itemsize // problem.activation.branches,
+        problem.out.max_elements * slices // int(_TILED_THREADS_PER_SM * context.target.multiprocessors),
+    )
+    sides, whole = [1, 1], ceil_power(few)
+    for which, wanted in ((1, downs[1]), (0, min(whole, 4)), (1, 4 * (few > 2)), (0, min(whole, 8))):
+        sides[which] = max(sides[which], min(wanted, floor_power(most // sides[1 - which])))
+    return sides
+
+
+def _slices(
+    context: Context, items: int, loads: int, load_bytes: int, unroll: int, *, along_k: bool
+) -> tuple[int, int, int]:
+    """Return the lanes, warps and parts: as few as fill the GPU, and keep a warp's loads together."""
+    wanted = _THREADS_PER_SM * context.target.multiprocessors // items
+    if along_k:
+        least, most = min(_LINE_BYTES // load_bytes, 32, floor_power(loads // 2)), THREADS
+    else:
+        least, most = 1, min(THREADS // min(ceil_power(items), _LEAST_ITEMS), _MOST_WARPS)
+    slices = min(max(floor_power(wanted), least), most, ceil_power(ceil_div(loads, unroll)))
+    lanes, rounds = min(slices, 32) if along_k else 1, loads // (slices * unroll)
+    parts = min(wanted // slices, rounds // 2) if rounds > _ROUNDS_PER_LAUNCH else 1
+    return lanes, slices // lanes, max(1, parts)
+
+
+def tiling_of(context: Context, problem: Problem) -> Tiling:
+    """Choose the tile, and how K is shared out."""
+    (m, _, k), columns, itemsize = problem.max_mnk, problem.out.shape[-1], problem.dtype.itemsize
+    n = upper(columns)
+    matrices = (problem.a, problem.b)
+    downs = (_vector(problem.a.transposed(), problem.m), _vector(problem.b.transposed(), columns))
+    tall_is_a = m > n
+    order = slice(None, None, -1 if tall_is_a else 1)  # from (a, b) to (few, tall), and back
+    sides = _sides(context, problem, min(m, n), downs[order])[order]
+    along_k = not matrices[not tall_is_a].is_column_major
+
+    vectors = [_vector(view, problem.k) for view in matrices]
+    depth = min((each for each in vectors if each > 1), default=1)
+    depth = depth if along_k else min(depth, 4)
+    a, b = (
+        Panel(side, vector > 1, 1 if vector > 1 else min(side, down))
+        for side, vector, down in zip(sides, vectors, downs, strict=True)
+    )
+    branches, loads = problem.activation.branches, ceil_div(k, depth)
+    held = sum(
+        count * panel.rows * depth * (itemsize if panel.along_k or panel.down > 1 else max(itemsize, 4))
+        for panel, count in ((a, 1), (b, branches))
+    )
+    unroll = min(floor_power(_LOAD_BYTES // held), 8, ceil_power(loads))
+    items = upper(problem.batches) * ceil_div(m, a.rows) * ceil_div(n, b.rows)
+    shares = (1, 1, 1)
+    if may_split(context.options) and k * itemsize > _SHORT_SUM_BYTES:
+        shares = _slices(context, items, loads, depth * itemsize, unroll, along_k=along_k)
+    # Neighbours share the tall matrix's rows if lanes run along those, and else read across them.
+    goes_down = not tall_is_a and shares[0] > 1 if along_k else tall_is_a
+    return Tiling(a, b, goes_down, depth, unroll, items, *shares)

@@ -1,0 +1,130 @@
+"""Batch axes along which one matrix is shared become rows or columns of fewer, larger products."""
+
+from collections.abc import Callable, Iterator
+
+from fuselt._dtypes import HALVES
+from fuselt._passes.apply_epilogue import apply_epilogue
+from fuselt._passes.copy import copy
+from fuselt._plan.builder import Builder
+from fuselt._plan.target import LAUNCH_US, Target
+from fuselt._planner.rewrites.batches import simplify_batches, without_axis
+from fuselt._problem.epilogue import Epilogue
+from fuselt._problem.problem import Axis, Problem, axis_of
+from fuselt._problem.sizes import round_up, times, upper
+from fuselt._problem.views import View, merged_stride
+
+# The epilogue's vectors along N, which must be the same for every row and every batch.
+_COLUMN_VECTORS = ("bias", "column_scale")
+
+
+def _position(name: str, side: Axis) -> int | None:
+    return next((at for at in (-2, -1) if axis_of(name, at) == side), None)
+
+
+def _with_axis(view: View, at: int, source: View, source_at: int) -> View:
+    shape, strides = list(view.shape), list(view.strides)
+    shape[at], strides[at] = source.shape[source_at], source.strides[source_at]
+    return view.with_axes(shape, strides)
+
+
+def _shared_axes(problem: Problem) -> Iterator[tuple[int, Axis]]:
+    """Yield each batch axis that may join M or N, with that side; the longest first."""
+    shape = problem.batch_shape
+    for axis in sorted(range(len(shape)), key=lambda axis: -upper(shape[axis])):
+        if problem.b.strides[axis] == 0:
+            yield axis, "m"
+        elif problem.a.strides[axis] == 0 and not problem.activation.gated:
+            yield axis, "n"
+
+
+def _joined(problem: Problem, axis: int, side: Axis, *, is_outer: bool) -> Problem | None:
+    """Merge a batch axis with a side, or return None if the strides forbid it."""
+    changes = {}
+    for name, view in problem.views():
+        shape, strides = list(view.shape), list(view.strides)
+        if (at := _position(name, side)) is not None:
+            pair = (axis, at) if is_outer else (at, axis)
+            stride = merged_stride([shape[i] for i in pair], [strides[i] for i in pair])
+            if stride is None:
+                return None
+            shape[at], strides[at] = times(shape[at], shape[axis]), stride
+        changes[name] = without_axis(view.with_axes(shape, strides), axis)
+    return problem.with_views(**changes)
+
+
+def _exchanged(problem: Problem, axis: int, side: Axis) -> Problem | None:
+    """Swap a batch axis with a side, or return None unless that side gets longer."""
+    if upper(problem.batch_shape[axis]) <= upper(problem.size_of(side)):
+        return None
+    if side == "n" and any(name in problem.epilogue for name in _COLUMN_VECTORS):
+        return None
+    changes = {}
+    for name, view in problem.views():
+        if (at := _position(name, side)) is not None:
+            changes[name] = _with_axis(_with_axis(view, at, view, axis), axis, view, at)
+        else:
+            shape = list(view.shape)
+            shape[axis] = problem.size_of(side)
+            changes[name] = view.with_axes(shape, view.strides)
+    return problem.with_views(**changes)
+
+
+def _keeps_a_dense_axis(old: Problem, new: Problem) -> bool:
+    """Say whether every matrix that could be read in place still can."""
+
+    def is_dense(view: View) -> bool:
+        return view.has_contiguous_rows or view.transposed().has_contiguous_rows
+
+    pairs = ((old.a, new.a), (old.b, new.b), (old.out, new.out))
+    return all(is_dense(after) or not is_dense(before) for before, after in pairs)
+
+
+def regroup(problem: Problem) -> Problem:
+    """Return the same problem with the longest sides that its strides allow."""
+    shared = list(_shared_axes(problem))
+    joined = (_joined(problem, *each, is_outer=order) for each in shared for order in (True, False))
+    exchanged = (_exchanged(problem, *each) for each in shared)
+    for changed in filter(None, (*joined, *exchanged)):
+        if _keeps_a_dense_axis(problem, changed):
+            return regroup(simplify_batches(changed))
+    return problem
+
+
+def _unmerged(problem: Problem) -> dict[str, View]:
+    views = {name: view for name, view in problem.views() if _position(name, "m") is not None}
+    return {name: view for name, view in views.items() if view.as_matrix() is None}
+
+
+def folding_pays(target: Target, problem: Problem, regrouped: Problem, tile_rows: int) -> bool:
+    """Compare the part-filled tiles of `regrouped` with what `fold_with_passes` would add."""
+    epilogue = problem.epilogue
+    if not regrouped.batch_shape or any(problem.b.strides[:-2]):
+        return False
+    if epilogue.saves or epilogue.is_scaled or problem.activation.gated:
+        return False
+    m, n, k = regrouped.max_mnk
+    rate = target.tensor_flops_per_us if problem.dtype in HALVES else target.float32_flops_per_us
+    waste = 2 * upper(regrouped.batches) * (round_up(m, tile_rows) - m) * n * k / rate
+    passed = {name == "a": problem.a if name == "a" else problem.out for name in _unmerged(problem)}
+    return waste > sum(LAUNCH_US + 2 * v.max_bytes / target.bytes_per_us for v in passed.values())
+
+
+def fold_with_passes(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
+    """`plan` one product of all the rows. A pass before or after deals with what does not merge."""
+    builder.note("folds the batch into rows, which repays a pass")
+    unmerged, epilogue = _unmerged(problem), problem.epilogue
+    if "a" in unmerged:
+        rows = builder.scratch(problem.a.shape, problem.dtype)
+        copy(builder, unmerged.pop("a"), rows, "x, as one matrix")
+        problem = problem.with_views(a=rows)
+    if not unmerged:
+        plan(problem)
+    elif set(unmerged) == {"residual"}:  # which may be added after the rounding
+        plan(problem.with_views(residual=None))
+        last = Epilogue.of(out=problem.out, residual=unmerged["residual"])
+        apply_epilogue(builder, last, problem.out, problem.accumulator)
+    else:
+        sums = builder.scratch(problem.product_shape, problem.accumulator)
+        builder.require_room()
+        plan(problem.with_epilogue(Epilogue.of(out=sums)))
+        apply_epilogue(builder, epilogue, sums, problem.accumulator)
