@@ -43,7 +43,9 @@ def operands_of(call: Call) -> tuple[Arrays, Arrays]:
         memory = pool.data + start * pool.itemsize
         arrays[name] = cupy.ndarray(layout.shape, pool.dtype, memory, strides)
         tensors[name] = flat.as_strided(layout.shape, layout.strides, start)
-        span = sum((size - 1) * step for size, step in zip(layout.shape, layout.strides, strict=True))
+        span = sum(
+            (size - 1) * step for size, step in zip(layout.shape, layout.strides, strict=True)
+        )
         start += span // 512 * 512 + 512
     return arrays, tensors
 
@@ -161,7 +163,11 @@ def _rewritten(name: str, arrays: Arrays) -> timing.Call:
     a, b, *residual = arrays.values()
     if residual:
         return lambda: (a.view(-1, a.shape[-1]) @ b.T).view(*a.shape[:-1], -1).add_(residual[0])
-    return (lambda: b[..., 0] @ a.T) if name.endswith("left") else lambda: a[:, :, 0].transpose(0, 1) @ b
+    return (
+        (lambda: b[..., 0] @ a.T)
+        if name.endswith("left")
+        else lambda: a[:, :, 0].transpose(0, 1) @ b
+    )
 
 
 def named_examples(run: Run) -> None:

@@ -73,13 +73,22 @@ def plain_layer(random: Random) -> Call:
 
 
 def narrow_layer(random: Random) -> Call:
-    sides = [random.choice([1, 2, 3, 5, 10, 16, 24, 100]), random.choice([64, 256, 784, 1024, 4096])]
+    sides = [
+        random.choice([1, 2, 3, 5, 10, 16, 24, 100]),
+        random.choice([64, 256, 784, 1024, 4096]),
+    ]
     n, k = sides if random.random() < 0.7 else sides[::-1]
-    return _layer(random, "narrow layers", _matrix(random, random.choice(ROWS), k, by_columns=0.1), n)
+    return _layer(
+        random, "narrow layers", _matrix(random, random.choice(ROWS), k, by_columns=0.1), n
+    )
 
 
 def strided_input(random: Random) -> Call:
-    (k, n), batch, steps = _sides(random), random.choice([2, 8, 32, 200]), random.choice([2, 7, 16, 128])
+    (k, n), batch, steps = (
+        _sides(random),
+        random.choice([2, 8, 32, 200]),
+        random.choice([2, 7, 16, 128]),
+    )
     x = random.choice([
         dense(batch, steps, k),
         dense(batch, steps + 5, k)[:, :steps],
@@ -98,7 +107,9 @@ def broadcast_term(random: Random) -> Call:
     if random.random() < 0.5:
         return _layer(random, "broadcast terms", dense(batch, steps, k), n, residual=dense(*shape))
     if random.random() < 0.5:
-        return _product(random, "broadcast terms", dense(batch, steps, k), dense(k, n), c=dense(*shape))
+        return _product(
+            random, "broadcast terms", dense(batch, steps, k), dense(k, n), c=dense(*shape)
+        )
     m = random.choice(ROWS)
     c = dense(*random.choice([(m, 1), (1, n), (m, n)]))
     return _product(random, "broadcast terms", dense(m, k), _matrix(random, k, n), c=c)
@@ -130,7 +141,11 @@ def batch_of_matrices(random: Random) -> Call:
 
 def shared_matrix(random: Random) -> Call:
     k, side = random.choice([_sides(random), _sides(random, "small"), [3, 3], [16, 8]])
-    count, few, groups = random.choice([6, 64, 500]), random.choice([1, 1, 4, 49]), random.choice([4, 16])
+    count, few, groups = (
+        random.choice([6, 64, 500]),
+        random.choice([1, 1, 4, 49]),
+        random.choice([4, 16]),
+    )
     a, b = random.choice([
         (dense(side, k), dense(count, k, few)),
         (dense(side, k), dense(count, few, k).mT),
@@ -142,7 +157,10 @@ def shared_matrix(random: Random) -> Call:
 
 
 def vectors(random: Random) -> Call:
-    long, short = random.choice([1000, 4096, 30_000, 1_000_000]), random.choice([3, 16, 100, 512, 4096])
+    long, short = (
+        random.choice([1000, 4096, 30_000, 1_000_000]),
+        random.choice([3, 16, 100, 512, 4096]),
+    )
     m, k = random.choice([(long, short), (short, long)])
     a, b = random.choice([
         (dense(long), dense(long)),
@@ -161,7 +179,9 @@ def gram(random: Random) -> Call:
 def gradients(random: Random) -> Call:
     (k, n), m, dtype = _sides(random), random.choice(ROWS), random.choice(TYPES)
     operands = {"x": dense(m, k), "weight": dense(n, k), "bias": dense(n), "dy": dense(m, n)}
-    return Call("gradients", dtype, operands, _activation(random, dtype))
+    activation = _activation(random, dtype)
+    # Rounding moves ReLU's step, so that its gradient could not be checked.
+    return Call("gradients", dtype, operands, "gelu" if activation == "relu" else activation)
 
 
 SHARES: dict[Callable[[Random], Call], int] = {

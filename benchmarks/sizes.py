@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import cupy
+
 from benchmarks import device
-from benchmarks.broad import operands_of, with_fuselt, with_torch
+from benchmarks.broad import POOL_BYTES, operands_of, with_fuselt, with_torch
 from benchmarks.calls import Call, Layout, dense
 from benchmarks.run import Run, parser
 
@@ -77,6 +79,9 @@ def main() -> int:
     run = Run("sizes", parser(__doc__).parse_args())
     if not run.has_torch():
         return run.finish() or 1
+    # With no room in the pools, each larger result would time the driver's allocator.
+    cupy.empty(POOL_BYTES, "uint8")
+    device.load_torch().empty(POOL_BYTES // 4, device="cuda")
     run.record["calls"] = rows = {}
     for dtype in ("float16", "float32"):
         for name, sweep in SWEEPS.items():

@@ -222,7 +222,11 @@ def broad(record: Record) -> Iterator[Table]:
         "The worst calls, us (' marks a view that is not C-contiguous)",
         ["call", "plan", "fuselt", "torch", "cupy"],
         [
-            [row["call"], row["plan"], *(cell(row["us"].get(n)) for n in ("fuselt", "torch", "cupy"))]
+            [
+                row["call"],
+                row["plan"],
+                *(cell(row["us"].get(n)) for n in ("fuselt", "torch", "cupy")),
+            ]
             for row in rows[:30]
         ],
     )

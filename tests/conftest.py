@@ -12,6 +12,7 @@ import hypothesis
 import pytest
 
 import fuselt
+from fuselt._backends.direct import Direct
 from fuselt._backends.hopper import Hopper
 from fuselt._dispatch.cache import forget_plans
 
@@ -155,8 +156,9 @@ def backend(request):
 
 
 @pytest.fixture
-def without_hopper(monkeypatch):
-    """Have "auto" choose as it does on other GPUs. `hopper` still runs where it is forced."""
+def without_hopper_or_direct(monkeypatch):
+    """Have "auto" choose the library wherever `skinny` does not win. Forcing still works."""
+    monkeypatch.setattr(Direct, "propose", lambda *_: None)
     monkeypatch.setattr(Hopper, "propose", lambda *_: None)
     forget_plans()
     yield

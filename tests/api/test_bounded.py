@@ -17,7 +17,7 @@ from support import assert_equal, float16, gpu, on, run_threads
 from support.gpu import cupy
 from support.jobs import JOBS, assert_takes, padding
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_hopper")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_hopper_or_direct")]
 
 MIB = 2**20
 

@@ -25,7 +25,7 @@ def explain(backend, size, dtype=float16, **settings):
     return fuselt.explain(fuselt.linear, *arrays, **settings)
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 def test_it_runs_nothing_and_names_the_backend(backend):
     x, weight, bias = layer(64, 256, 256, float16)
     arena = Arena(backend, {"x": x, "weight": weight, "bias": bias, "out": blank(x.shape, float16)})
@@ -66,7 +66,7 @@ def test_it_explains_only_our_calls(call):
         fuselt.explain(call, np.ones((2, 2)), np.ones((2, 2)))
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @each("activation", [None, "relu", "gelu_tanh"])
 @each("dtype", HALF)
 @on("auto")
@@ -82,7 +82,7 @@ def test_the_main_job_is_one_call_of_cublaslt(backend, dtype, activation):
         assert algorithm.reduction_scheme in (0, 2)
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @on("auto")
 def test_what_the_library_lacks_or_does_slowly_is_not_fused(backend):
     assert not explain(backend, (512, 512, 512), activation="gelu").fused
@@ -111,7 +111,7 @@ def test_one_row_goes_to_our_own_kernel_with_everything_fused(backend):
     assert (explanation.workspace_bytes, explanation.scratch_bytes) == (0, 0)
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @on("auto")
 def test_only_large_odd_problems_are_padded(backend):
     gpu.require_hopper("where padding pays")

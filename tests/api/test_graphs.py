@@ -29,7 +29,7 @@ from support import (
 from support.gpu import cupy
 from support.jobs import JOBS, Job, as_bf16x3, assert_spares_the_weight, padding
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 
 @each("job", JOBS)

@@ -150,7 +150,7 @@ def assert_scratch_is_bounded(explanation, *arrays):
     assert explanation.scratch_bytes <= max(2**28, sum(array.nbytes for array in arrays) / 4)
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @on("auto")
 def test_padding_works_in_pieces(backend):
     x, weight, bias = layer(PERIOD, 1001, 1023, float16)
@@ -161,7 +161,7 @@ def test_padding_works_in_pieces(backend):
     assert_scratch_is_bounded(fuselt.explain(fuselt.linear, *arrays, activation="relu"), *arrays, y)
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @on("auto")
 def test_padding_a_large_weight_works_in_pieces(backend):
     x, weight, bias = layer(1024, 1001, PERIOD, float16)

@@ -5,7 +5,7 @@ import pytest
 from support import each, on
 from support.jobs import JOBS
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 
 @each("job", JOBS)

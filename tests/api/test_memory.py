@@ -19,7 +19,7 @@ from support import (
 from support.gpu import cupy
 from support.jobs import JOBS, Job, padding
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 
 @on(*DEVICES)

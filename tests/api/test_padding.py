@@ -35,7 +35,7 @@ from support.jobs import (
     with_a_tail,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_hopper")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_hopper_or_direct")]
 
 ODD = (2048, 1001, 1023)
 TAILED = (256, 1024, 16385)  # one column past a multiple of every tile, and a large weight

@@ -90,7 +90,7 @@ def test_layers_of_one_shape_keep_apart_at_every_row_count(backend):
             assert_within(prepared(on_device[:rows]), expect_linear(x[:rows], *pair))
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @on("auto")
 def test_it_follows_the_options_of_each_call(backend):
     values = layer(1024, 1024, 1024, float32, exact=False)
@@ -108,7 +108,7 @@ def test_it_follows_the_options_of_each_call(backend):
 FORMS = {float16: padding, float32: as_bf16x3}
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @each("dtype", FORMS)
 @on("auto")
 def test_a_form_prepared_on_a_busy_stream_is_safe_on_another(backend, dtype):
@@ -135,7 +135,7 @@ def test_a_form_prepared_on_a_busy_stream_is_safe_on_another(backend, dtype):
     assert_within(late, expected)
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @each("dtype", FORMS)
 @on("auto")
 def test_threads_may_make_its_first_calls_together(backend, dtype):

@@ -23,7 +23,7 @@ from support import (
 )
 from support.jobs import fused_by_skinny, on_library, on_skinny, taking
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 # For each kind of shape, one with 16-byte rows and one without. N is even, for the gates.
 FEW_ROWS = [(1, 264, 1040), (3, 133, 1030)]
@@ -216,10 +216,8 @@ def test_batches_that_share_a_weight_fold_into_few_rows_or_columns(backend, dtyp
 
 @each("dtype", [float16, float32])
 @on("auto")
-def test_batches_with_their_own_weights_go_to_the_library(backend, dtype):
-    a, b = integers((2, 3, 2, 72), dtype, 1), integers((3, 72, 520), dtype, 2)
-    with taking(on_library):
+def test_small_batches_with_their_own_weights(backend, dtype):
+    a, b = integers((2, 3, 2, 520), dtype, 1), integers((2, 3, 520, 41), dtype, 2)
+    with taking(fused_by_skinny):
         check_matmul(backend, a, b, layouts={"b": "transposed", "out": "c"})
-        check_matmul(
-            backend, b.transpose(0, 2, 1), a.transpose(0, 1, 3, 2), layouts={"b": "transposed"}
-        )
+        check_matmul(backend, b.mT, a.mT, layouts={"b": "transposed"})

@@ -24,7 +24,7 @@ from support import (
 from support.gpu import cupy
 from support.jobs import JOBS
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 
 def copy(target, source):

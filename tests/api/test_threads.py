@@ -25,7 +25,7 @@ from support import (
 )
 from support.jobs import JOBS
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 THREADS = 16
 CALLS = 25

@@ -30,7 +30,7 @@ from support import (
 )
 from support.jobs import assert_takes, on_library, splitting_k
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 WITH_ALGORITHMS = ("auto", "cublaslt")
 

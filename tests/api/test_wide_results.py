@@ -6,7 +6,7 @@ import pytest
 import fuselt
 from support import bfloat16, each, fetch, float16, gpu, integers, on
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_hopper")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_hopper_or_direct")]
 
 DEPTH = 392
 

@@ -89,7 +89,7 @@ def test_the_tuning_file_s_section_is_still_found():
     assert Store(RELEASE).keys(section_of(h200, fuselt.Options()))
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 def test_every_tuned_choice_is_still_found_by_its_call(tmp_path, monkeypatch):
     stored, found, get = install_tuning_file(tmp_path, HOPPER), {}, Store.get
 
@@ -124,7 +124,7 @@ def test_writing_to_the_tuning_file_upgrades_it_and_keeps_every_choice(tmp_path)
     assert after == before
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @pytest.mark.gpu
 @each("name", TUNED_CALLS)
 def test_a_tuned_call_is_right_and_is_not_tuned_again(device, tmp_path, caplog, name):  # noqa: F811

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fuselt._dispatch.checked import SIZE_NAMES
 from fuselt._dispatch.dispatcher import dispatcher_for
 from fuselt._frameworks.cupy_arrays import learn_layout
 from fuselt._operations.preparation import PadParameter
@@ -38,5 +39,5 @@ def test_a_call_may_have_any_number_of_operands():
         operands = ("array", *(f"extra_{index}" for index in range(40)), "padded")
 
     arrays = {name: array(2 + index) for index, name in enumerate(Wide.operands[:-1])}
-    call, _, _ = inspect(Wide(), arrays)
+    call, _, _ = inspect(Wide(), arrays, exact=SIZE_NAMES)
     assert all(call.views[name].shape == each.shape for name, each in arrays.items())

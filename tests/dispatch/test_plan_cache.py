@@ -47,6 +47,29 @@ def test_a_new_row_count_needs_no_query_and_no_kernel(device, monkeypatch, queri
     assert (queries, plan_count()) == ([], 1)
 
 
+SWEEPS = {
+    "keys": lambda t: ((1, 128), (128, t), {"b": "transposed"}),
+    "values": lambda t: ((1, t), (t, 128), {}),
+    "scores": lambda t: ((2, 3, t, 64), (2, 3, 64, t), {"b": "transposed"}),
+    "a mix": lambda t: ((2, 3, t, t), (2, 3, t, 64), {}),
+    "batches": lambda t: ((t, 32, 32), (t, 32, 32), {}),
+    "by columns": lambda t: ((t, 256), (256, 384), {"a": "transposed"}),
+    "a vector": lambda t: ((t, 256), (256,), {}),
+}
+
+
+@each("backend", ["auto", "cublaslt", "gemm"])
+@each("dtype", [float16, float32])
+@each("name", SWEEPS)
+def test_any_size_of_a_class_is_served_by_the_plan_of_another(caplog, name, dtype, backend):
+    with caplog.at_level("DEBUG", "fuselt.planning"), fuselt.options(backend=backend):
+        for t in (271, 287, 257, 263, 264, 280, 272):  # two classes of one bucket
+            *shapes, layouts = SWEEPS[name](t)
+            a, b = (integers(shape, dtype, seed) for seed, shape in enumerate(shapes))
+            check_matmul(GPU, a, b, layouts=layouts)
+    assert len(caplog.records) <= 2
+
+
 def test_leading_axes_share_the_plan_of_their_row_count():
     for rows in (40, (5, 8), (2, 2, 9), (1, 33)):
         check_linear(GPU, *layer(rows, 256, 128, float16), activation="relu")
@@ -127,13 +150,13 @@ def test_the_key_and_the_planner_draw_the_same_buckets():
 
 def test_addresses_and_scalars_are_not_in_the_key():
     for seed, (alpha, beta, slope) in enumerate([(2, 3, 0.5), (-0.5, 1, 0.25), (4, -2, -1.0)]):
-        a, b, c = (integers(shape, float32, seed) for shape in ((40, 24), (24, 16), (40, 16)))
+        a, b, c = (integers(shape, float32, seed) for shape in ((40, 64), (64, 128), (40, 128)))
         check_matmul(GPU, a, b, c=c, alpha=alpha, beta=beta, activation=("leaky_relu", slope))
     assert plan_count() == 1
 
 
 def test_equal_options_share_plans_and_others_do_not():
-    operands, counts = layer(8, 64, 48, float16)[:2], []
+    operands, counts = layer(8, 64, 64, float16)[:2], []
     for options in ({}, {"sm_carveout": 0}, {"sm_carveout": 4}, {"sm_carveout": 4}, {}):
         with fuselt.options(**options):
             check_linear(GPU, *operands)
@@ -143,20 +166,20 @@ def test_equal_options_share_plans_and_others_do_not():
 
 def test_a_plan_that_is_in_use_outlives_newer_ones(monkeypatch, caplog):
     monkeypatch.setattr(cache, "MAX_PLANS", 4)
-    hot = GPU.put_all(*layer(8, 56, 48, float16)[:2])
-    depths = range(64, 160, 8)
+    hot = GPU.put_all(*layer(7, 64, 64, float16)[:2])
+    depths = range(64, 832, 64)
     with caplog.at_level("DEBUG", "fuselt.planning"):
         for k in depths:
             fuselt.linear(*hot)
-            fuselt.linear(*GPU.put_all(*layer(8, k, 48, float16)[:2]))
+            fuselt.linear(*GPU.put_all(*layer(8, k, 64, float16)[:2]))
     assert len(caplog.records) == 1 + len(depths)
 
 
 def test_the_cache_is_bounded_and_an_evicted_plan_is_made_again(monkeypatch):
     monkeypatch.setattr(cache, "MAX_PLANS", 4)
     counts = []
-    for k in [*range(64, 160, 8), 64]:
-        check_linear(GPU, *layer(8, k, 48, float16)[:2])
+    for k in [*range(64, 832, 64), 64]:
+        check_linear(GPU, *layer(8, k, 64, float16)[:2])
         counts.append(plan_count())
     assert counts == [1, 2, 3, *[4] * 10]
 

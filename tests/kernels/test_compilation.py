@@ -72,6 +72,8 @@ ANYWHERE = {
     "reference": call(plan_linear, 5, 7, 10, bfloat16, activation="geglu", backend="reference"),
     "gemv": call(plan_linear, 3, 512, 4096, float32, activation="relu", choose=SKINNY),
     "small_k": call(plan_linear, 4096, 3, 64, float32, choose=SKINNY),
+    "direct": call(plan_matmul, *[array(10_000, 3, 3, dtype=bfloat16)] * 2),
+    "direct, in parts": call(plan_matmul, *[array(1_000_000, dtype=complex64)] * 2),
     "saved signs": call(forward, "leaky_relu", 61, float16),
     "backward": call(plan_backward, 100_000, 64, 64, bfloat16, activation="relu", needs="b"),
     "int8": call(plan_quantized, 64, 64, 64, INT8, on_the_fly=True),

@@ -3,11 +3,13 @@
 import pytest
 
 from fuselt._dtypes import E4M3, INT8
+from fuselt._problem.sizes import divisor
 from fuselt._problem.variables import SCRATCH
 from support import HALF, REAL, complex64, each, float16, float32, float64
 from support.planning import (
     AMPERE,
     HOPPER,
+    NOT_ROWS,
     PADDED,
     RTX_4090,
     SKINNY,
@@ -23,7 +25,7 @@ from support.planning import (
     plan_quantized,
 )
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 
 def in_scratch(step):
@@ -35,7 +37,7 @@ def in_scratch(step):
 
 def is_aligned(gemm):
     layouts = (gemm.a, gemm.b, gemm.c, gemm.d)
-    return all(m.alignment == 16 and m.rows * m.dtype.itemsize % 16 == 0 for m in layouts)
+    return all(m.alignment == 16 and divisor(m.rows) * m.dtype.itemsize % 16 == 0 for m in layouts)
 
 
 @each("dtype", HALF)
@@ -87,7 +89,7 @@ def test_a_huge_weight_is_not_copied_for_the_sake_of_its_last_few_rows():
     ids=["small", "IEEE float32", "float64", "short of memory", "tuned"],
 )
 def test_what_is_left_unpadded(size, dtype, circumstances):
-    plan = plan_linear(*size, dtype, **circumstances)
+    plan = plan_linear(*size, dtype, exact=NOT_ROWS, **circumstances)
     assert (only_call(plan).gemm.k, plan.scratch_bytes) == (size[1], 0)
 
 

@@ -16,6 +16,7 @@ from support.planning import (
     ADA,
     BLACKWELL,
     HOPPER,
+    NOT_ROWS,
     PADDED,
     RTX_4090,
     RTX_5090,
@@ -36,7 +37,7 @@ from support.planning import (
 )
 from support.planning_gpu import warned
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 SIZE = (512, 1024, 768)
 BAD_K = 64 * 11 * 8 + 8  # eleven splits of whole stages leave eight terms over
@@ -128,7 +129,9 @@ def test_if_every_offer_is_defective_one_that_does_not_split_is_asked_for():
 
 
 def test_a_weight_gradient_s_plan_can_be_judged_at_each_row_count():
-    step = only_call(plan_backward(BAD_K, 32, 32, needs="w", script=Script([split(11)])))
+    step = only_call(
+        plan_backward(BAD_K, 32, 32, needs="w", script=Script([split(11)]), exact=NOT_ROWS)
+    )
     for rows, expected in ((BAD_K, [defects.SPLIT_K_TAIL]), (BAD_K + 8, [])):
         assert defects.spoiling(HOPPER, step.gemm.at({ROWS: rows}), step.algorithm) == expected
     assert plan_backward(BAD_K + 8, 32, 32, needs="w", backend="gemm").workspace_bytes == 0

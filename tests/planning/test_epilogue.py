@@ -26,7 +26,7 @@ from support.planning import PADDED, SKINNY, names
 from support.planning_interpreter import _Kernel
 from support.planning_runs import World
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 HOST = Backend("host")
 INPUTS = ("row_scale", "column_scale", "c", "bias", "residual")

@@ -29,7 +29,7 @@ from support.planning import (
     plan_with_fallback,
 )
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 Epilogue = lt.Epilogue
 SIZE = (512, 1024, 768)

@@ -73,7 +73,9 @@ def test_tf32_and_bf16x3_fuse_their_activations():
     "plan",
     [
         lambda: plan_linear(96, 50000, 96),  # only split-K fills the GPU
-        lambda: plan_linear(48, 21, 40),  # copies would cost more than the product
+        lambda: plan_linear(
+            48, 21, 40, failed=["direct"]
+        ),  # copies would cost more than the product
         lambda: plan_linear(*MAIN, arrays={"out": array(3072, 4096).T}),
         lambda: plan_linear(*MAIN, script=Script(target=AMPERE)),
         lambda: plan_linear(*MAIN, script=Script(target=BLACKWELL)),

@@ -177,7 +177,7 @@ def test_quantizing_and_dequantizing(random):
     assert_within(product, expect_linear(floats, weight))
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @seeded(60)
 def test_rows_of_one_misalignment_taken_together(random):
     dtype, activation = random.choice(HALF), random.choice([None, "relu", "gelu_tanh"])

@@ -5,8 +5,9 @@ import math
 import pytest
 
 import fuselt
+from fuselt._dispatch.checked import SIZE_NAMES
 from fuselt._plan.steps import KernelStep
-from fuselt._problem.sizes import Dynamic
+from fuselt._problem.sizes import upper
 from support import each, float16, float32
 from support.planning import (
     array,
@@ -18,15 +19,17 @@ from support.planning import (
     plan_matmul,
 )
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 MEBIBYTE = 1 << 20
 
 
 def largest(gemm):
     """Return the call at the top of its bucket."""
-    sizes = [size for size in (gemm.m, gemm.n, gemm.k) if isinstance(size, Dynamic)]
-    return gemm.at({size.name: size.first + size.upper * size.period for size in sizes})
+    matrices = {n: getattr(gemm, n) for n in "abcd"}
+    fields = ("rows", "columns", "ld", "batch_stride")
+    tops = {n: m._replace(**{f: upper(getattr(m, f)) for f in fields}) for n, m in matrices.items()}
+    return gemm._replace(**tops, batches=upper(gemm.batches))
 
 
 def multiplications(plan):
@@ -60,7 +63,7 @@ def assert_launchable(plan):
     ],
 )
 def test_operands_past_int32_are_cut_with_no_term_lost_or_repeated(size, backend):
-    plan = plan_linear(*size, float32, backend=backend)
+    plan = plan_linear(*size, float32, backend=backend, exact=SIZE_NAMES)
     assert_launchable(plan)
     assert len(library_steps(plan)) > 1
     assert multiplications(plan) == math.prod(size)
@@ -76,10 +79,10 @@ def test_more_batches_than_a_grid_holds_are_cut():
     assert (multiplications(plan), plan.scratch_bytes) == (200_000 * 16**3, 0)
 
 
-def test_batches_that_do_not_merge_are_looped_over_if_few_and_copied_if_many():
-    few = plan_matmul(array(1, 100, 64, 64), array(2, 100, 64, 64))
+def test_batches_that_do_not_merge_are_looped_over_or_copied_by_cost():
+    few = plan_matmul(array(1, 100, 512, 512), array(2, 100, 512, 512))
     assert names(few) == ["cublaslt"] * 2
-    many = plan_matmul(array(1, 100, 16, 16), array(100, 100, 16, 16))
+    many = plan_matmul(array(1, 100, 16, 16), array(100, 100, 16, 16), exact=SIZE_NAMES)
     assert only_call(many).gemm.batches == 100 * 100
 
 

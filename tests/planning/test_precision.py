@@ -22,7 +22,7 @@ from support.planning import (
     tuned_to,
 )
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 SIZE = (512, 1024, 768)
 Compute, Scheme = lt.ComputeType, lt.ReductionScheme

@@ -4,11 +4,18 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from fuselt._problem.sizes import LARGEST_UNBUCKETED, ROWS, Dynamic, bucket_top, bucket_width
+from fuselt._problem.sizes import (
+    LARGEST_UNBUCKETED,
+    ROWS,
+    Dynamic,
+    bucket_top,
+    bucket_width,
+    resolved,
+)
 from support import each
 from support.planning import Script, array, only_call, plan_backward, plan_linear
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 
 @hypothesis.given(st.integers(1, 5000) | st.integers(1, 2**40))
@@ -36,7 +43,7 @@ def test_every_row_count_of_a_bucket_has_one_plan(size):
     assert plans[0] == plans[1] == plans[2]
     gemm = only_call(plans[0]).gemm
     assert isinstance(gemm.d.columns, Dynamic)
-    assert [getattr(gemm.at({ROWS: 5000}), name).columns for name in "bcd"] == [5000] * 3
+    assert [resolved(getattr(gemm, name).columns, {ROWS: 5000}) for name in "bcd"] == [5000] * 3
 
 
 def test_the_weight_gradient_has_a_dynamic_k():
@@ -54,7 +61,7 @@ def test_the_weight_gradient_has_a_dynamic_k():
             rows, 64, 64, script=script, arrays={"x": array(64, rows, strides=(8192, 1)).T}
         ),
     ],
-    ids=["forward", "backward", "by columns, which is planned for its exact row count"],
+    ids=["forward", "backward", "by columns"],
 )
 def test_the_heuristic_is_asked_about_the_bucket_and_not_the_row_count(plan):
     scripts = {rows: Script() for rows in (bucket_top(5000) - 16, bucket_top(5000))}

@@ -66,7 +66,7 @@ def test_what_it_declines_is_refused_with_its_reason_or_left_to_the_others(copy)
         a, b = array(3, 64, 13), array(3, 13, 96)
         with pytest.raises(fuselt.UnsupportedError, match="backend='toy' takes no batches; use"):
             plan_matmul(a, b, backend="toy")
-        assert plan_matmul(a, b).backend in ("hopper", "cublaslt")
+        assert plan_matmul(a, b).backend == "direct"
     """
     run_in(copy, code)
 
@@ -143,20 +143,21 @@ def test_it_is_passed_over_once_it_has_failed(copy):
         from fuselt._problem.activations import IDENTITY
 
         arrays = {"x": array(64, 13), "weight": array(96, 13)}
-        attempt = fallback.Attempt(inspect(Layer(IDENTITY, None, False), arrays)[0])
+        call, _, _ = inspect(Layer(IDENTITY, None, False), arrays, exact=NOT_ROWS)
+        attempt = fallback.Attempt(call)
         (step,) = plan_with_fallback(attempt, 64).plan.steps
         assert step.backend == "toy"
 
         fallback.is_intact = lambda stream: True
         retry = attempt.after_failure(RuntimeError("it did not launch"), step.backend, 0)
-        with pytest.warns(fuselt.FallbackWarning, match="did not launch; running on the cublaslt"):
+        with pytest.warns(fuselt.FallbackWarning, match="did not launch; running on the direct"):
             plan_with_fallback(retry, 64).announce()
 
         def fail(*_):
             raise BackendError("toy")
 
         Toy.emit = fail
-        with pytest.warns(fuselt.FallbackWarning, match="'toy' cannot.* running on the cublaslt"):
+        with pytest.warns(fuselt.FallbackWarning, match="'toy' cannot.* running on the direct"):
             plan_with_fallback(attempt, 64).announce()
     """
     run_in(copy, code)

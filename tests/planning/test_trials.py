@@ -27,7 +27,7 @@ from support.planning import (
     split,
 )
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 SIZE = (512, 1024, 768)
 Epilogue = lt.Epilogue

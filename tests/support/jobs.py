@@ -41,6 +41,14 @@ def fused_by_skinny(plan):
     return on_skinny(plan) and plan.fused
 
 
+def on_direct(plan):
+    return plan.backend == "direct"
+
+
+def fused_by_direct(plan):
+    return on_direct(plan) and plan.fused
+
+
 def on_hopper(plan):
     return plan.backend == "hopper"
 
@@ -50,7 +58,7 @@ def fused_by_hopper(plan):
 
 
 def without_a_product(plan):
-    return plan.fused and not (on_library(plan) or on_skinny(plan) or on_hopper(plan))
+    return plan.fused and not any(on(plan) for on in (on_library, on_skinny, on_direct, on_hopper))
 
 
 def splitting_k(plan):

@@ -152,7 +152,15 @@ def inspect(operation, arrays, script=None, *, exact=()):
 
 
 def plan_call(
-    operation, arrays, script=None, *, choose=None, failed=(), saves_memory=False, **options
+    operation,
+    arrays,
+    script=None,
+    *,
+    choose=None,
+    failed=(),
+    saves_memory=False,
+    exact=(),
+    **options,
 ):
     """Return the plan that has the fewest exact sizes, as the dispatcher finds it.
 
@@ -160,7 +168,7 @@ def plan_call(
     """
     chooser = choose if callable(choose) else lambda _: choose or {}
 
-    exact = set()
+    exact = set(exact)
     while True:
         try:
             with fuselt.options(**options):

@@ -130,6 +130,8 @@ def _execute(plan, operation, arrays, scalars):
 
 
 def _draw_choice(random):
+    if random.random() < 0.2:
+        return {"direct": None}
     if random.random() < 0.3:
         return {"hopper": HopperConfig(random.choice([None, *TILES]), random.choice([1, 2]))}
     is_padded, is_skinny = random.choice([(None, 0), (True, 0), (True, 0), (False, 0), (None, 1)])

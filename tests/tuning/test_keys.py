@@ -19,6 +19,7 @@ from support.cases import _case
 from support.planning import (
     AMPERE,
     HOPPER,
+    NOT_ROWS,
     PADDED,
     Algorithm,
     Script,
@@ -89,7 +90,7 @@ def test_sections_keep_gpus_versions_and_options_apart():
     assert section_of(HOPPER, same) == sections[0]
 
 
-@pytest.mark.usefixtures("without_hopper")
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @each("autotune", [False, True])
 def test_a_stored_choice_is_followed_and_a_missing_one_is_put_off(tmp_path, autotune):
     options = fuselt.Options(tuning_cache=tmp_path, autotune=autotune)
@@ -101,6 +102,23 @@ def test_a_stored_choice_is_followed_and_a_missing_one_is_put_off(tmp_path, auto
     assert not chooser.has_postponed
     assert only_call(plan_linear(300, 512, 384, choose=chooser)).algorithm == Algorithm()
     assert chooser.has_postponed == autotune
+
+
+def test_one_choice_serves_a_bucket_of_any_size():
+    keys = [key_of(k=k, n=n, bias=False, dtype=float32) for k, n in ((1032, 520), (1144, 568))]
+    assert keys[0] == keys[1]
+    assert keys[0].startswith("256x~1152x~576 ")
+
+
+def test_a_choice_for_exact_sizes_is_still_followed(tmp_path):
+    exact = key_of(k=1032, n=520, dtype=float32, exact=NOT_ROWS)
+    options = fuselt.Options(tuning_cache=tmp_path)
+    Store(tmp_path).put(section_of(Script().target, options), exact, PADDED)
+    plans = [
+        plan_linear(250, k, 520, float32, choose=Chooser(Script(), options, may_tune=False))
+        for k in (1032, 1040)
+    ]
+    assert ["follows a tuned choice" in plan.reasons for plan in plans] == [True, False]
 
 
 def test_nothing_is_stored_when_there_is_no_memory_for_a_candidate_s_trial(tmp_path, caplog):
@@ -117,7 +135,9 @@ def test_nothing_is_stored_when_there_is_no_memory_for_a_candidate_s_trial(tmp_p
 
 def test_the_candidates_are_distinct_and_sound_and_the_default_is_first():
     k = 64 * 11 * 8 + 8
-    problem = stand_in_for(problem_of(plan_linear, 8, k, 35, activation="relu")).problem
+    problem = stand_in_for(
+        problem_of(plan_linear, 8, k, 35, activation="relu", exact=NOT_ROWS)
+    ).problem
     script = Script([Algorithm(), split(11), split(4), Algorithm()])
     choices, plans = zip(*tuner.candidate_plans(script, fuselt.Options(), problem), strict=True)
     assert choices[0] == {}

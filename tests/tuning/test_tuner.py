@@ -38,7 +38,7 @@ from support.quantized import E4M3, INT8, expect_quantized, from_codes, require_
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.usefixtures("device"),
-    pytest.mark.usefixtures("without_hopper"),
+    pytest.mark.usefixtures("without_hopper_or_direct"),
 ]
 
 GPU = Backend("auto")

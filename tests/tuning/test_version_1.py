@@ -10,7 +10,8 @@ import pytest
 
 import fuselt
 from fuselt._dtypes import E4M3, INT8
-from fuselt._tuning.keys import section_of, stand_in_for
+from fuselt._problem.sizes import StaticSizeNeededError
+from fuselt._tuning.keys import section_of, stand_in_for, variables_tuned_exactly
 from fuselt._tuning.store import FILE_NAME, Store
 from support import bfloat16, each, float16, float32, layer
 from support.planning import (
@@ -29,7 +30,7 @@ from support.planning import (
 from support.planning_runs import World
 from support.tuned_calls import TUNED_CALLS
 
-pytestmark = pytest.mark.usefixtures("without_hopper")
+pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 
 FUSED, UNFUSED = ["RELU_BIAS/16"], ["BIAS/16", "apply_epilogue"]
 ALIGNED = FUSED, UNFUSED
@@ -217,7 +218,16 @@ KEYS = {
 @each("name", CALLS)
 def test_a_call_has_the_keys_that_it_had(name):
     keys = []
-    CALLS[name](lambda problem: keys.append(stand_in_for(problem).key) or {})
+
+    def choose(problem):
+        """Ask for exact sizes where the chooser would, if the file had the released keys."""
+        key = stand_in_for(problem).key
+        if names := variables_tuned_exactly(problem, key, KEYS[name].split("; ")):
+            raise StaticSizeNeededError(*names)
+        keys.append(key)
+        return {}
+
+    CALLS[name](choose)
     assert "; ".join(keys) == KEYS[name]
 
 

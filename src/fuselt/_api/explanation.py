@@ -21,7 +21,8 @@ class Explanation:
     Attributes
     ----------
     backend : str
-        What computes the product: "hopper", "cublaslt", "gemm", "skinny", "reference" or "host".
+        What computes the product: "hopper", "cublaslt", "gemm", "skinny", "direct", "reference"
+        or "host".
     fused : bool
         Whether the whole job is one call of that backend.
     compute_type : lt.ComputeType or None

@@ -4,11 +4,12 @@ A product goes to the first that offers to do it, and to a later one if that fai
 from the most special to the most general, and the last takes any problem, with no scratch.
 """
 
-from fuselt._backends import cublas, hopper, reference, skinny
+from fuselt._backends import cublas, direct, hopper, reference, skinny
 from fuselt._plan.builder import Backend
 
 BACKENDS: list[Backend] = [
     skinny.Skinny(),
+    direct.Direct(),
     hopper.Hopper(),
     cublas.CublasLt(),
     cublas.PlainGemm(),

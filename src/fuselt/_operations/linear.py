@@ -138,7 +138,9 @@ class QuantizedLayer(Layer):
         return results
 
     def plan(self, builder: Builder, views: Views) -> None:
-        require_static(*views["weight"].shape)  # one-byte rows need more alignment than a class tells
+        require_static(
+            *views["weight"].shape
+        )  # one-byte rows need more alignment than a class tells
         views = self._with_padding(views)
         for name, format in (("x", self.x_format), ("weight", self.weight_format)):
             if format is not None:

@@ -34,7 +34,9 @@ class Quantize(Operation):
         return {"data": data, "scale": Result((), FLOAT32)}
 
     def plan(self, builder: Builder, views: Views) -> None:
-        require_static(views["data"].shape[-1])  # one-byte rows need more alignment than a class tells
+        require_static(
+            views["data"].shape[-1]
+        )  # one-byte rows need more alignment than a class tells
         data = views["data"].at_least_2d()._replace(dtype=self.format)
         scale = views["row_scale" if self.per_row else "scale"]
         quantize(builder, views["array"].at_least_2d(), data, scale, per_row=self.per_row)

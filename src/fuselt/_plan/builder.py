@@ -212,7 +212,9 @@ class Builder:
     def scratch_budget(self, problem: Problem) -> Iterator[None]:
         """Bound the scratch inside to a quarter of the problem's memory, or 256 MiB if more."""
         size = problem.a.max_bytes + problem.b.max_bytes + problem.out.max_bytes
-        size >>= len(variables_in((*problem.a.shape, problem.n)))  # a bucket's smallest size is at least half its largest
+        size >>= len(
+            variables_in((*problem.a.shape, problem.n))
+        )  # a bucket's smallest size is at least half its largest
         if self.options.batch_invariant:
             size = 0  # the pieces must not depend on the row count
         budget = min(max(SCRATCH_FLOOR, size // 4), _SCRATCH_CEILING)

@@ -2,18 +2,28 @@
 
 import math
 
+from fuselt._dtypes import FLOAT32, FLOAT64, HALVES
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.target import LAUNCH_US, Target
 from fuselt._problem.activations import GELU_TANH, IDENTITY, RELU
 from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import upper
 from fuselt._problem.views import merged_stride
 
+_MOST_FLOAT64_TERMS = 512
 _PIECE_US = 8.0  # a launch, and the part of the GPU that a piece of a batch leaves idle
 
 
 def library_has_activation(problem: Problem) -> bool:
     """Say whether it could apply the activation itself."""
     return problem.activation in (IDENTITY, RELU, GELU_TANH)
+
+
+def library_adds_bias(problem: Problem) -> bool:
+    """Say whether it has epilogues for the type that pay. On a long sum, float64's do not."""
+    if problem.dtype == FLOAT64:
+        return upper(problem.k) <= _MOST_FLOAT64_TERMS and problem.activation in (IDENTITY, RELU)
+    return problem.dtype in (*HALVES, FLOAT32)
 
 
 def has_broadcast_term(problem: Problem) -> bool:

@@ -137,7 +137,9 @@ def times(first: Size, second: Size) -> Size:
         factor = first.factor * second
         return second and Dynamic(first.names, top, known, factor, first.first, first.period)
     require_static(*(size for size in (first, second) if size.period > 1))
-    return Dynamic(tuple(sorted(first.names + second.names)), top, known, first.factor * second.factor)
+    return Dynamic(
+        tuple(sorted(first.names + second.names)), top, known, first.factor * second.factor
+    )
 
 
 def size_product(sizes: Iterable[Size]) -> Size:
@@ -151,7 +153,9 @@ def size_product(sizes: Iterable[Size]) -> Size:
 def in_elements(stride: Size, itemsize: int) -> Size:
     """Convert a stride from bytes."""
     if isinstance(stride, Dynamic) and stride.factor % itemsize == 0:
-        scaled = {name: getattr(stride, name) // itemsize for name in ("upper", "divisor", "factor")}
+        scaled = {
+            name: getattr(stride, name) // itemsize for name in ("upper", "divisor", "factor")
+        }
         return replace(stride, **scaled)
     return static(stride) // itemsize
 

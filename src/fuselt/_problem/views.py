@@ -163,7 +163,9 @@ class View(NamedTuple):
         def left_over(old: Size, new: Size, spare: int) -> int:
             if new == old:
                 return spare
-            return -1 if upper(new) > upper(old) and not spare else static(old) + spare - static(new)
+            return (
+                -1 if upper(new) > upper(old) and not spare else static(old) + spare - static(new)
+            )
 
         spare_rows, spare_columns = map(left_over, self.shape[-2:], (rows, columns), self.padding)
         if min(spare_rows, spare_columns) < 0:

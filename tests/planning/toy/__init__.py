@@ -8,7 +8,7 @@ from fuselt._jit.arguments import Matrix
 from fuselt._plan.builder import Backend
 from fuselt._plan.kernels import MAX_GRID, add_product_kernel
 from fuselt._plan.steps import LaunchShape
-from fuselt._problem.sizes import ceil_div
+from fuselt._problem.sizes import ceil_div, static
 
 
 class Toy(Backend):
@@ -27,7 +27,7 @@ class Toy(Backend):
         return None if problem.dtype in REALS else "takes only real matrices"
 
     def propose(self, context, problem):
-        return self.Config() if problem.k == 13 else None
+        return self.Config() if static(problem.k) == 13 else None
 
     def candidates(self, context, problem):
         return map(self.Config, (32, 64, 128))

@@ -19,6 +19,7 @@ from fuselt._dtypes import HALVES
 from fuselt._errors import CublasError
 from fuselt._plan.builder import BackendError, Builder
 from fuselt._plan.precision import INVARIANT_ROWS
+from fuselt._plan.target import LAUNCH_US
 from fuselt._problem.sizes import bucket_top, round_up, upper
 from fuselt._problem.views import VECTOR_BYTES, alignment_of
 
@@ -29,6 +30,7 @@ _BUSY_WAVES = 0.6
 _SHORT_K = 1024
 _TILE_128X128 = 20
 _OCCUPANCY_GIVEN_UP = 0.04
+_TERM_US, _PART_US = 0.018, 0.12  # at most, for each term of a lone block's sum; for each part
 
 
 class NoAlgorithmError(BackendError):
@@ -84,7 +86,9 @@ def _best_first(
         yield from (algorithm for algorithm in offered if algorithm.to_bytes().hex() == tuned)
     if gemm.reduction_mask:
         likeliest = library.heuristics(_ragged_query(bucket, row_axis), _FEW_ANSWERS)
-        if likeliest:
+        if likeliest and _splits_in_vain(bucket, likeliest[0]):
+            yield from library.heuristics(_unsplit_query(bucket), _FEW_ANSWERS)
+        elif likeliest:
             yield from _better_on_hopper(builder, bucket, likeliest[0])
         yield from likeliest
     for query in (_unsplit_query(bucket), gemm):
@@ -186,6 +190,15 @@ def _unsplit_query(gemm: Gemm) -> Gemm:
     """
     limit = min(gemm.workspace_limit, TOO_LITTLE_TO_SPLIT)
     return gemm._replace(reduction_mask=lt.ReductionScheme.NONE, workspace_limit=limit)
+
+
+def _splits_in_vain(gemm: Gemm, algorithm: lt.Algorithm) -> bool:
+    """Say whether adding up the parts would take longer than the shorter sums save.
+
+    The heuristic's first answer can be a hundred parts for a K of that size.
+    """
+    parts, k = algorithm.split_k, upper(gemm.k)
+    return parts > 1 and _TERM_US * (k - k / parts) < LAUNCH_US + _PART_US * parts
 
 
 def _occupancy(algorithm: lt.Algorithm) -> float:

@@ -24,7 +24,7 @@ from fuselt._passes.apply_epilogue import apply_epilogue
 from fuselt._passes.copy import copy
 from fuselt._plan.builder import Builder
 from fuselt._plan.precision import compute_type, sum_type
-from fuselt._plan.rival import has_broadcast_term
+from fuselt._plan.rival import has_broadcast_term, library_adds_bias
 from fuselt._problem.activations import GELU_TANH, IDENTITY, RELU
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Problem
@@ -96,16 +96,17 @@ class _Fusion:
 
     @property
     def _has_epilogues(self) -> bool:
-        """Whether the library has them for these types, and they pay: float64's do not."""
+        """Whether the library has them for these types, and they pay."""
         if self.problem.dtype in FLOAT8S:  # with a float32 result the bias would be bfloat16
             return self.is_lt and self.problem.out.dtype in HALVES
-        return self.is_lt and self.problem.dtype in (*HALVES, FLOAT32)
+        return self.is_lt and library_adds_bias(self.problem)
 
     @property
     def _would_expand_in_vain(self) -> bool:
         """Whether a pass can add a broadcast term in place, which beats expanding it into a C."""
         problem = self.problem
-        return problem.out.dtype == problem.accumulator and has_broadcast_term(problem) and not self.builder.options.batch_invariant
+        is_wide = problem.out.dtype == problem.accumulator
+        return is_wide and has_broadcast_term(problem) and not self.builder.options.batch_invariant
 
     def _can_form_z(self) -> bool:
         """Say whether the library can form all of `z`, and round it once to the result's type."""

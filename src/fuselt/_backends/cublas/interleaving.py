@@ -59,7 +59,9 @@ def _row_class(view: View, first: int, period: int) -> View:
 def rewrite(builder: Builder, problem: Problem) -> tuple[list[Problem], list[Problem]]:
     """Return the aligned classes of rows, and the two edges, which overlap them a little."""
     builder.note("rows of the same misalignment go together, so that the result is not copied")
-    require_static(problem.n, *problem.a.strides, *problem.out.strides, *problem.out.dynamic_offsets)
+    require_static(
+        problem.n, *problem.a.strides, *problem.out.strides, *problem.out.dynamic_offsets
+    )
     out, period, n = problem.out, _period(problem), static(problem.n)
     width = (n - _VECTOR + 1) // _VECTOR * _VECTOR
     shifted = None

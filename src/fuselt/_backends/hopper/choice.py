@@ -61,5 +61,8 @@ def beats_the_library(job: Job) -> bool:
     if _always_wins(job):
         return True
     copying = sum(pass_us(job, 2 * size) for size in job.copied_bytes)
-    theirs = min(library_us(job) + copying, unaligned_library_us(job)) + job.library_batches_us
+    theirs = library_us(job) + copying
+    if copying or not job.stores_by_tma:
+        theirs = min(theirs, unaligned_library_us(job))
+    theirs += job.library_batches_us
     return estimate_us(job, best_schedule(job)) + copying < _CLEAR_WIN * theirs

@@ -7,15 +7,19 @@ import math
 
 from fuselt._backends.hopper.costs import memory_us, overlapped
 from fuselt._backends.hopper.job import Job
+from fuselt._problem.sizes import round_up
 
 _LAUNCH_US, _PASS_US = 2.5, 1.7
 _STEP_US, _MOST_STEPS = 0.088, 51  # it splits a longer sum
 # For each multiprocessor and clock.
-_FLOPS, _UNALIGNED_FLOPS, _GELUS = 3270, 1000, 12
+_FLOPS, _GELUS = 3270, 12
 _LOADED_BYTES, _STORED_BYTES = 58, 14
-_STRADDLING_SLOWDOWN, _UNALIGNED_SLOWDOWN = 1.2, 1.45
+_STRADDLING_SLOWDOWN = 1.2
 _MEMORY_EFFICIENCY = 0.835
 _PASS_EFFICIENCY = 1.12  # over 1, since L2 still holds some of what a pass reads
+# With narrow loads: of one element if a size is odd, and else of two or four.
+_UNALIGNED_LAUNCH_US, _UNALIGNED_STEP_US, _MOST_UNALIGNED_STEPS = 2.9, 0.55, 8
+_ODD_FLOPS, _EVEN_FLOPS, _UNALIGNED_MEMORY_EFFICIENCY = 215, 780, 0.6
 
 
 def _area(job: Job) -> int:
@@ -23,9 +27,9 @@ def _area(job: Job) -> int:
     return job.batches * max(job.m, 64) * max(job.n, 64)
 
 
-def _arithmetic_us(job: Job, flops: int) -> float:
+def _arithmetic_us(job: Job) -> float:
     """Count K in bytes, since a TF32 operation takes as long as two on half types."""
-    return _area(job) * max(job.k_bytes, 128) / flops / job.multiprocessors / job.target.clock_mhz
+    return _area(job) * max(job.k_bytes, 128) / _FLOPS / job.multiprocessors / job.target.clock_mhz
 
 
 def pass_us(job: Job, size: float) -> float:
@@ -42,7 +46,7 @@ def library_us(job: Job) -> float:
     straddles = job.a_straddles or job.b_straddles or job.copied_bytes  # it pads only to 16 bytes
     slowdown = _STRADDLING_SLOWDOWN if straddles else 1
     latency = _STEP_US * min(job.steps, _MOST_STEPS)
-    product = overlapped(slowdown * _arithmetic_us(job, _FLOPS), slowdown * loads, latency)
+    product = overlapped(slowdown * _arithmetic_us(job), slowdown * loads, latency)
     clocks = z * (1 + job.matrix_addends / 2) / _STORED_BYTES
     if job.library_has_epilogue and job.activation_cost:
         clocks += elements / _GELUS
@@ -58,4 +62,15 @@ def library_us(job: Job) -> float:
 
 def unaligned_library_us(job: Job) -> float:
     """Return its time on matrices that it reads where they are, with narrow loads."""
-    return _UNALIGNED_SLOWDOWN * library_us(job) + _arithmetic_us(job, _UNALIGNED_FLOPS)
+    is_odd = job.k_bytes % 4 or job.n % 2
+    area = job.batches * round_up(job.m, 32) * round_up(job.n, 32)
+    clocks = area * max(job.k_bytes, 64) / (_ODD_FLOPS if is_odd else _EVEN_FLOPS)
+    z = job.batches * job.m * job.n * job.result_bytes
+    traffic = job.batches * (job.m + job.n) * job.k_bytes + z
+    return (
+        _UNALIGNED_LAUNCH_US
+        + _UNALIGNED_STEP_US * min(job.steps, _MOST_UNALIGNED_STEPS)
+        + clocks / job.multiprocessors / job.target.clock_mhz
+        + traffic / (_UNALIGNED_MEMORY_EFFICIENCY * job.target.peak_bytes_per_us)
+        + (0 if job.library_has_epilogue else pass_us(job, 2 * z))
+    )

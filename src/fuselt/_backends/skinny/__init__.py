@@ -3,24 +3,22 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fuselt._backends.skinny import direct, gemv, small_k, small_k_mma
+from fuselt._backends.skinny import gemv, small_k, small_k_mma
 from fuselt._dtypes import COMPLEXES, HALVES, REALS
 from fuselt._plan.builder import Backend, Builder, Context
 from fuselt._plan.precision import sum_type
 from fuselt._problem.problem import Problem
 
 # Each says whether it `supports` a problem and whether it `wins` there, and can `emit` it.
-_KERNELS = {"small_k": small_k, "gemv": gemv, "small_k_mma": small_k_mma, "direct": direct}
+_KERNELS = {"small_k": small_k, "gemv": gemv, "small_k_mma": small_k_mma}
 
 
 def _supporting(context: Context, problem: Problem) -> list[str]:
-    is_plain = problem.dtype in REALS and problem.out.dtype in REALS
-    kernels = _KERNELS if is_plain else {"direct": direct}
-    return [name for name, kernel in kernels.items() if kernel.supports(context, problem)]
+    return [name for name, kernel in _KERNELS.items() if kernel.supports(context, problem)]
 
 
 class Skinny(Backend):
-    """A few rows, a few columns, a small K or small matrices, with the whole epilogue."""
+    """A few rows, a few columns or a small K, with the whole epilogue."""
 
     class Config(NamedTuple):
         """By default, the first kernel that supports the problem."""
@@ -35,10 +33,13 @@ class Skinny(Backend):
         dtype = problem.dtype
         if context.options.batch_invariant:
             return "sums in an order that depends on the row count"
-        if not problem.a.dtype == problem.b.dtype == dtype or dtype not in (*REALS, *COMPLEXES):
-            return "takes two matrices of one floating type"
-        if sum_type(context.options, problem) != problem.accumulator:
-            return "has no float16 sums"
+        if not problem.a.dtype == problem.b.dtype == dtype or dtype not in REALS:
+            return "takes two matrices of one real type"
+        if (
+            problem.out.dtype in COMPLEXES
+            or sum_type(context.options, problem) != problem.accumulator
+        ):
+            return "has no complex results and no float16 sums"
         if dtype in HALVES and context.target.capability < (8, 0):
             return "needs compute capability 8.0 for half types"
         return (

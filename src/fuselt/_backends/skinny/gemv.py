@@ -10,6 +10,7 @@ from fuselt._plan.kernels import MAX_GRID, THREADS, add_product_kernel, all_alig
 from fuselt._plan.precision import may_split
 from fuselt._plan.rival import library_is_at_its_best
 from fuselt._plan.steps import LaunchShape
+from fuselt._planner.product import able_backends
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, ceil_power, round_up, upper
 from fuselt._problem.views import VECTOR_BYTES, View
@@ -17,7 +18,9 @@ from fuselt._problem.views import VECTOR_BYTES, View
 _WARPS = THREADS // 32
 _UNROLL = 4  # loads that a lane has in flight for each tile
 _WARPS_PER_SM = 32  # what the registers allow
-_LEAST_TALL_ROWS = 512  # below this the library's split-K spreads the work better
+_LEAST_TALL_ROWS = 512  # below this, to share a long sum among blocks spreads the work better
+_LEAST_UNALIGNED = 1 << 21  # elements, which repay the longer code that shifts vectors
+_LEAST_HALF_TERMS = 512
 
 
 class _Sides(NamedTuple):
@@ -46,21 +49,31 @@ def supports(context: Context, problem: Problem) -> bool:
     )
 
 
+def _direct_offers(context: Context, problem: Problem) -> bool:
+    rivals = (each for each in able_backends(context, problem) if each.name == "direct")
+    return any(each.propose(context, problem) is not None for each in rivals)
+
+
 def wins(context: Context, problem: Problem) -> bool:
     """Say whether it was measured to beat the library on such a problem."""
     sides, is_half, k = _Sides.of(problem), problem.dtype in HALVES, upper(problem.k)
-    tall_rows = upper(problem.batches) * sides.tall_rows
-    warps = _WARPS * ceil_div(tall_rows, 8)
-    is_one_wave = warps <= _WARPS_PER_SM * context.target.multiprocessors
-    return (
-        sides.few_rows <= (8 if is_half else 4)
-        and problem.dtype != FLOAT64
-        and k * problem.dtype.itemsize >= 4 * VECTOR_BYTES
-        and sides.tall_rows >= 32
-        and tall_rows >= max(_LEAST_TALL_ROWS, k // 8)
-        # Past one wave of blocks, the library's best streams half types as fast.
-        and (not is_half or is_one_wave or not library_is_at_its_best(problem))
-    )
+    itemsize, tall_rows = problem.dtype.itemsize, upper(problem.batches) * sides.tall_rows
+    is_aligned = all_aligned([sides.tall, sides.few], VECTOR_BYTES // itemsize)
+    if sides.few_rows > (8 if is_half else 4) or problem.dtype == FLOAT64:
+        return False
+    if k * itemsize < 4 * VECTOR_BYTES:
+        return False
+    if not is_aligned and tall_rows * k < _LEAST_UNALIGNED and _direct_offers(context, problem):
+        return False
+    is_one_wave = _WARPS * ceil_div(tall_rows, 8) <= _WARPS_PER_SM * context.target.multiprocessors
+    if problem.batch_shape or tall_rows < max(_LEAST_TALL_ROWS, k // 8):
+        # One round of loads is then the whole time. On a short half-precision sum others match it.
+        is_one_round = k * itemsize <= 4 * VECTOR_BYTES * _UNROLL * _WARPS * 2
+        return (
+            is_aligned and is_one_wave and is_one_round and (not is_half or k >= _LEAST_HALF_TERMS)
+        )
+    # Past one wave of blocks, the library's best streams half types as fast.
+    return not is_half or is_one_wave or not library_is_at_its_best(problem)
 
 
 def emit(builder: Builder, problem: Problem) -> None:

@@ -30,7 +30,9 @@ def _tiling(problem: Problem) -> tuple[int, int, int]:
 
 def supports(context: Context, problem: Problem) -> bool:
     """Say whether the kernel can do it."""
-    is_plain = problem.a.has_contiguous_rows and not (problem.batch_shape or problem.activation.gated)
+    is_plain = problem.a.has_contiguous_rows and not (
+        problem.batch_shape or problem.activation.gated
+    )
     return is_plain and problem.dtype in HALVES and upper(problem.k) <= _MAX_K
 
 

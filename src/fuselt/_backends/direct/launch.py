@@ -1,10 +1,10 @@
-"""Small or narrow products of any type and strides, and batches of them."""
+"""The launches of the `direct` backend."""
 
 from pathlib import Path
 
-from fuselt._backends.skinny.direct_tiling import Tiling, tiling_of
+from fuselt._backends.direct.tiling import Tiling
 from fuselt._jit.arguments import Matrix
-from fuselt._plan.builder import Builder, Context
+from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import THREADS, add_product_kernel, all_aligned, vector_arrays
 from fuselt._plan.steps import LaunchShape
 from fuselt._problem.epilogue import Epilogue
@@ -12,23 +12,9 @@ from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, ceil_power
 from fuselt._problem.views import VECTOR_BYTES
 
-_MOST_ELEMENTS = 2**31 - THREADS  # of the result, whose tiles the kernel counts in 32 bits
-_MOST_SHORT_SIDE = 256  # past this the library's tiles are full, and far faster
 
-
-def supports(context: Context, problem: Problem) -> bool:
-    """Say whether the kernel can do it."""
-    return problem.out.max_elements <= _MOST_ELEMENTS and min(problem.max_mnk) <= _MOST_SHORT_SIDE
-
-
-def wins(context: Context, problem: Problem) -> bool:
-    """Say whether it should beat the library."""
-    return False
-
-
-def emit(builder: Builder, problem: Problem) -> None:
+def add_launches(builder: Builder, problem: Problem, tiling: Tiling) -> None:
     """Add the launch, and a second if one sum is shared among blocks."""
-    tiling = tiling_of(builder.context, problem)
     if tiling.parts == 1:
         _multiply(builder, problem, tiling)
         return
@@ -57,7 +43,7 @@ def _multiply(builder: Builder, problem: Problem, tiling: Tiling) -> None:
     has_vectors = not is_sliced and b.rows * problem.out.dtype.itemsize % VECTOR_BYTES == 0
     add_product_kernel(
         builder,
-        Path(__file__).with_suffix(".cu"),
+        Path(__file__).with_name("direct.cu"),
         LaunchShape((blocks, 1, 1), (tiling.lanes, block_items, tiling.warps)),
         problem,
         constants={

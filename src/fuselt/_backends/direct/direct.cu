@@ -7,38 +7,36 @@
 
 #include "strided_epilogue.cuh"
 
-// Load N neighbouring elements, which are aligned as a whole, with one instruction.
+// Return a value of the type that takes N neighbouring elements in one load.
 template <int N>
-__forceinline__ Vector<Source, N> load_together(const char* address) {
-  auto load_as = [&](auto word) {  // a cast of the memory itself would be done byte by byte
-    word = *reinterpret_cast<const decltype(word)*>(address);
-    return bit_cast<Vector<Source, N>>(word);
-  };
-  if constexpr (N == 1) return {*reinterpret_cast<const Source*>(address)};
-  else if constexpr (N * sizeof(Source) == 4) return load_as(0u);
-  else if constexpr (N * sizeof(Source) == 8) return load_as(uint2{});
-  else return load_as(uint4{});
+__forceinline__ auto word_for() {
+  if constexpr (N * sizeof(Source) == 2) return (unsigned short)0;
+  else if constexpr (N * sizeof(Source) == 4) return 0u;
+  else if constexpr (N * sizeof(Source) == 8) return uint2{};
+  else return uint4{};
 }
 
-// ROWS rows of DEPTH terms, loaded a row at a time if ALONG_K, and else DOWN rows at a time.
+// ROWS rows of DEPTH terms, loaded a row at a time if ALONG_K, and else DOWN rows at a time. They
+// stay as they were loaded until they are used, since to unpack one would be to wait for it.
 template <int ROWS, bool ALONG_K, int DOWN>
 struct Panel {
-  Vector<Source, DEPTH> at[ROWS];
+  static constexpr int WIDTH = ALONG_K ? DEPTH : DOWN, LOADS = ALONG_K ? 1 : DEPTH;
+  using Word = decltype(word_for<WIDTH>());
+  Word words[ROWS / DOWN][LOADS];
 
   __forceinline__ void load(const char* const (&rows)[ROWS], i64 k, i64 stride) {
 #pragma unroll
-    for (int row = 0; row < ROWS; row += DOWN) {
-      if constexpr (ALONG_K) {
-        at[row] = load_together<DEPTH>(rows[row] + k * sizeof(Source));
-      } else {
+    for (int row = 0; row < ROWS; row += DOWN)
 #pragma unroll
-        for (int term = 0; term < DEPTH; ++term) {
-          auto column = load_together<DOWN>(rows[row] + (k + term) * stride);
-#pragma unroll
-          for (int i = 0; i < DOWN; ++i) at[row + i].at[term] = column.at[i];
-        }
+      for (int i = 0; i < LOADS; ++i) {
+        i64 offset = (k + i) * (ALONG_K ? sizeof(Source) : stride);
+        words[row / DOWN][i] = *reinterpret_cast<const Word*>(rows[row] + offset);
       }
-    }
+  }
+
+  __forceinline__ Accumulator at(int row, int term) const {
+    auto values = bit_cast<Vector<Source, WIDTH>>(words[row / DOWN][ALONG_K ? 0 : term]);
+    return widen(values.at[ALONG_K ? term : row % DOWN]);
   }
 
   // Rows past the `count` repeat the last ones, and their sums are dropped.
@@ -118,15 +116,15 @@ __forceinline__ void multiply(const Arguments& p, const Item& item, Sums& sums) 
       }
     }
 #pragma unroll
-    for (int term = 0; term < UNROLL * DEPTH; ++term)
+    for (int turn = 0; turn < UNROLL; ++turn)
 #pragma unroll
-      for (int i = 0; i < TILE_M; ++i)
+      for (int term = 0; term < DEPTH; ++term)
 #pragma unroll
-        for (int j = 0; j < BRANCHES * TILE_N; ++j) {
-          Accumulator& sum = sums[i][j / TILE_N].at[j % TILE_N];
-          add_term(sum, widen(a[term / DEPTH].at[i].at[term % DEPTH]),
-                   widen(b[term / DEPTH][j / TILE_N].at[j % TILE_N].at[term % DEPTH]));
-        }
+        for (int i = 0; i < TILE_M; ++i)
+#pragma unroll
+          for (int j = 0; j < BRANCHES * TILE_N; ++j)
+            add_term(sums[i][j / TILE_N].at[j % TILE_N], a[turn].at(i, term),
+                     b[turn][j / TILE_N].at(j % TILE_N, term));
   }
 }
 
@@ -141,8 +139,9 @@ __forceinline__ void finish_slices(const Arguments& p, Sums& sums) {
   };
   for (int distance = blockDim.x / 2; distance; distance /= 2)
     each_sum([&](int, Accumulator& sum) { sum = sum + shuffle_xor(sum, distance); });
+  auto& mine = partial[threadIdx.z * blockDim.y + threadIdx.y];
   if (threadIdx.x == 0)
-    each_sum([&](int e, Accumulator& sum) { partial[threadIdx.z * blockDim.y + threadIdx.y][e] = sum; });
+    each_sum([&](int e, Accumulator& sum) { mine[e] = sum; });
   __syncthreads();
 
   int thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
@@ -153,6 +152,7 @@ __forceinline__ void finish_slices(const Arguments& p, Sums& sums) {
     if (!item.find(p.extent, blockIdx.x * blockDim.y + y)) continue;
     if (item.top.index + i >= p.extent.rows || item.left + j >= p.extent.columns) continue;
     Vector<Accumulator, 1> total[BRANCHES] = {};
+#pragma unroll 8
     for (int z = 0; z < blockDim.z; ++z)
 #pragma unroll
       for (int branch = 0; branch < BRANCHES; ++branch)

@@ -13,12 +13,13 @@ from fuselt._problem.views import View
 _SUM_BYTES, _LOAD_BYTES = 128, 192  # of a thread's registers
 _THREADS_PER_SM = 768  # enough to hide the latency of memory
 _TILED_THREADS_PER_SM = 192  # with fewer, a smaller tile is done sooner
-_TERMS_PER_SLICE = 16
+_TERMS_PER_SLICE = 10
+_TINY_MATRIX, _TINY_K = 64, 16
 _SHORT_SUM_BYTES = 64  # one thread reads this much of a row as well as several would
 _LINE_BYTES = 128
 _LEAST_ITEMS = 8  # in a block, if it is they that read neighbouring elements
 _MOST_WARPS = 64  # blockDim.z
-_ROUNDS_PER_LAUNCH = 8  # a second launch takes as long as this many trips to memory
+_ROUNDS_PER_LAUNCH = 6  # a second launch takes as long as this many trips to memory
 
 
 class Panel(NamedTuple):
@@ -58,13 +59,20 @@ def _vector(view: View, length: Size) -> int:
 
 def _sides(context: Context, problem: Problem, few: int, downs: tuple[int, int]) -> list[int]:
     """Return the tile's sides in the matrix that has `few` rows, and in the tall one."""
-    slices = max(1, upper(problem.k) // _TERMS_PER_SLICE)
+    threads = problem.out.max_elements * max(1, upper(problem.k) // _TERMS_PER_SLICE)
     most = min(
         _SUM_BYTES // problem.accumulator.itemsize // problem.activation.branches,
-        problem.out.max_elements * slices // int(_TILED_THREADS_PER_SM * context.target.multiprocessors),
+        threads // (_TILED_THREADS_PER_SM * context.target.multiprocessors),
     )
+    if math.prod(problem.out.max_shape[-2:]) <= _TINY_MATRIX and upper(problem.k) <= _TINY_K:
+        most = min(most, 4)  # so that a warp's accesses stay within a few matrices
     sides, whole = [1, 1], ceil_power(few)
-    for which, wanted in ((1, downs[1]), (0, min(whole, 4)), (1, 4 * (few > 2)), (0, min(whole, 8))):
+    for which, wanted in (
+        (1, downs[1]),
+        (0, min(whole, 4)),
+        (1, 4 * (few > 2)),
+        (0, min(whole, 8)),
+    ):
         sides[which] = max(sides[which], min(wanted, floor_power(most // sides[1 - which])))
     return sides
 
@@ -80,7 +88,8 @@ def _slices(
         least, most = 1, min(THREADS // min(ceil_power(items), _LEAST_ITEMS), _MOST_WARPS)
     slices = min(max(floor_power(wanted), least), most, ceil_power(ceil_div(loads, unroll)))
     lanes, rounds = min(slices, 32) if along_k else 1, loads // (slices * unroll)
-    parts = min(wanted // slices, rounds // 2) if rounds > _ROUNDS_PER_LAUNCH else 1
+    has_parts = rounds > _ROUNDS_PER_LAUNCH and not context.saves_memory
+    parts = min(wanted // slices, rounds // 2) if has_parts else 1
     return lanes, slices // lanes, max(1, parts)
 
 
@@ -104,7 +113,10 @@ def tiling_of(context: Context, problem: Problem) -> Tiling:
     )
     branches, loads = problem.activation.branches, ceil_div(k, depth)
     held = sum(
-        count * panel.rows * depth * (itemsize if panel.along_k or panel.down > 1 else max(itemsize, 4))
+        count
+        * panel.rows
+        * depth
+        * (itemsize if panel.along_k or panel.down > 1 else max(itemsize, 4))
         for panel, count in ((a, 1), (b, branches))
     )
     unroll = min(floor_power(_LOAD_BYTES // held), 8, ceil_power(loads))
