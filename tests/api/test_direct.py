@@ -28,6 +28,7 @@ from support import (
     same_bits,
 )
 from support.jobs import fused_by_direct, on_direct, taking
+from support.planning_gpu import follow  # noqa: F401
 
 pytestmark = pytest.mark.gpu
 
@@ -45,7 +46,7 @@ KINDS = {
 
 
 @pytest.fixture
-def direct(follow):
+def direct(follow):  # noqa: F811
     follow({"direct": None})
 
 

@@ -83,8 +83,8 @@ def test_the_call_completes_on_the_next_backend_and_warns_once(trouble):
     (text,) = texts
     assert trouble in text
     assert "in fuselt_gemv: " in text
-    assert text.endswith("running on the cublaslt backend")
-    assert backend_of(arena) == "cublaslt"
+    assert text.endswith("running on the direct backend")
+    assert backend_of(arena) == "direct"
 
 
 def test_it_can_raise_instead_and_writes_nothing(trouble):

@@ -63,6 +63,8 @@ class Attempt:
         """Build the plan, passing over any backend that finds that it cannot do its part."""
         options = self.call.options
         try:
+            if options.autotune:  # find out which sizes must be exact before any is tuned for
+                self.build(lambda _: {})
             plan = self.build(chooser)
         except BackendError as error:
             public = error.as_public(sizes)

@@ -78,7 +78,9 @@ def variables_tuned_exactly(problem: Problem, key: str, known: Iterable[str]) ->
     for other in known if "~" in own else ():
         sizes, tops = other.removesuffix(f" {rest}").split("x"), own.split("x")
         if len(sizes) == len(tops) and all(map(may_be, _sizes(problem), tops, sizes)):
-            return variables_in(_sizes(problem)) - {ROWS}
+            triples = zip(_sizes(problem), tops, sizes, strict=True)
+            if names := variables_in(size for size, top, exact in triples if exact != top) - {ROWS}:
+                return names
     return set()
 
 
