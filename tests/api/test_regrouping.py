@@ -14,10 +14,11 @@ from support import (
     float16,
     float32,
     integers,
+    layer,
     on,
 )
 from support.planning import array, names, only_call, plan_linear, plan_matmul
-from support.planning_runs import draw_world, seeded
+from support.planning_runs import World, draw_world, seeded
 
 
 def sizes_of(plan):
@@ -75,6 +76,13 @@ def check_random_call(backend, random, sides):
     )
     c, order = random.choice([None, term]), layouts("a", "b", "out")
     check_matmul(backend, a, b, c=c, bias=bias, activation=activation, layouts=order)
+
+
+@each("activation", ["relu", "swiglu"])
+def test_a_sum_in_parts_interpreted(activation):
+    with World(choice={"direct": None}).interpreting() as plans:
+        check_linear(Backend("host"), *layer(2, 40_000, 12, float32), activation=activation)
+    assert names(plans[0]) == ["direct", "sum_parts"]
 
 
 def test_random_sharing_interpreted(monkeypatch):

@@ -14,6 +14,7 @@ from fuselt._frameworks.foreign import as_array
 from fuselt._operations import checks
 from fuselt._operations.preparation import PadParameter, SplitWeight
 from fuselt._problem.activations import ActivationArgument, parse_activation
+from fuselt._problem.sizes import static
 from fuselt._runtime.graphs import keep_if_capturing
 from fuselt._runtime.streams import StreamMark, capturing_now
 from fuselt._settings import current_settings
@@ -80,7 +81,7 @@ class Linear:
     @property
     def out_features(self) -> int:
         """The size of the result's last axis: half the weight's rows under a gated activation."""
-        return self._out_features
+        return static(self._out_features)
 
     @property
     def dtype(self) -> DType:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fuselt._dtypes import BFLOAT16, E4M3, E5M2, Array, DType, storage
 from fuselt._libraries import require_gpu
+from fuselt._problem.sizes import static
 from fuselt._problem.views import dense_strides
 from fuselt._runtime.driver import is_capturing
 
@@ -214,7 +215,9 @@ def _view(export: _Export) -> Array:
 
     if 0 in export.shape:
         return cupy.ndarray(export.shape, export.dtype)
-    strides = export.strides or dense_strides(export.shape, export.dtype.itemsize)
+    strides = export.strides or tuple(
+        map(static, dense_strides(export.shape, export.dtype.itemsize))
+    )
     reaches = [(size - 1) * stride for size, stride in zip(export.shape, strides, strict=True)]
     before = -sum(reach for reach in reaches if reach < 0)
     size = sum(map(abs, reaches)) + export.dtype.itemsize

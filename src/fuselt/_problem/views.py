@@ -117,7 +117,7 @@ class View(NamedTuple):
     def alignment(self, axes: slice = slice(-1)) -> int:
         """Return the alignment of every start along `axes`: by default, that of every row."""
         pairs = zip(self.shape[axes], self.strides[axes], strict=True)
-        starts = (self.base_alignment, self.offset, *self.dynamic_offsets)
+        starts: tuple[Size, ...] = (self.base_alignment, self.offset, *self.dynamic_offsets)
         return alignment_of(*starts, *(stride for size, stride in pairs if size != 1))
 
     def bounds(self) -> tuple[Address, Address]:

@@ -13,7 +13,7 @@ from fuselt._problem.problem import Problem
 
 _MOST_ELEMENTS = 2**31 - THREADS  # of the result, whose tiles the kernel counts in 32 bits
 _MOST_SHORT_SIDE = 256  # past this the library's tiles are full, and far faster
-_CLEAR_WIN = 0.9  # of the rival's time, since both estimates are rough
+_CLEAR_WIN = 0.85  # of the rival's time, since both estimates are rough
 
 
 def _is_layer_for_hopper(context: Context, problem: Problem) -> bool:

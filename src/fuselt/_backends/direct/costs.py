@@ -6,7 +6,7 @@ The constants are least-squares fits to timings of about 1,000 random products o
 from typing import NamedTuple
 
 from fuselt._backends.direct.tiling import Panel, Tiling
-from fuselt._dtypes import COMPLEX64, COMPLEX128, COMPLEXES, FLOAT32, FLOAT64, HALVES
+from fuselt._dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, HALVES
 from fuselt._plan.kernels import THREADS, all_aligned
 from fuselt._plan.rival import library_adds_bias, library_has_epilogue, unmerged_batches_us
 from fuselt._plan.target import Target
@@ -15,6 +15,7 @@ from fuselt._problem.sizes import ceil_div, round_up, upper
 from fuselt._problem.views import View
 
 _LINE_BYTES = 128
+_INSTRUCTIONS_PER_TERM = {FLOAT64: 2, COMPLEX64: 4, COMPLEX128: 8}
 
 
 class Work(NamedTuple):
@@ -63,9 +64,18 @@ def _lines(view: View, panel: Panel, tiles: int, tiling: Tiling) -> float:
     return loads * max(1, each)
 
 
+def _tiles_among(problem: Problem, tiling: Tiling, items: int) -> tuple[int, int]:
+    """Return how many different panels of `a` and of `b` some neighbouring items read."""
+    *_, rows, columns = problem.out.max_shape
+    down, across = ceil_div(rows, tiling.a.rows), ceil_div(columns, tiling.b.rows)
+    inner = down if tiling.goes_down else across
+    among = min(items, inner * ceil_div(items, down * across)), ceil_div(items, inner)
+    return among if tiling.goes_down else among[::-1]
+
+
 def work_of(target: Target, problem: Problem, tiling: Tiling) -> Work:
     """Count what the kernel does."""
-    (a, b, *_), (m, _, k), branches = tiling, problem.max_mnk, problem.activation.branches
+    (a, b, *_), k, branches = tiling, upper(problem.k), problem.activation.branches
     itemsize, elements = problem.dtype.itemsize, a.rows * b.rows * branches
     blocks = ceil_div(tiling.items * tiling.parts * tiling.slices, THREADS)
     blocks_per_sm = max(1, blocks / target.multiprocessors)
@@ -73,23 +83,11 @@ def work_of(target: Target, problem: Problem, tiling: Tiling) -> Work:
     rounds = ceil_div(k, tiling.depth * tiling.unroll * tiling.slices * tiling.parts)
     turns = k / (tiling.depth * tiling.slices * tiling.parts)
 
-    counts = ceil_div(m, a.rows), ceil_div(problem.out.max_shape[-1], b.rows)
-
-    def tiles_among(items: int) -> tuple[int, int]:
-        inner, matrices = counts[not tiling.goes_down], ceil_div(items, counts[0] * counts[1])
-        among = min(items, inner * matrices), ceil_div(items, inner)
-        return among if tiling.goes_down else among[::-1]
-
-    in_warp, in_block = (
-        tiles_among(max(1, n // tiling.lanes)) for n in (32, THREADS // tiling.warps)
-    )
-    lines = _lines(problem.a, a, in_warp[0], tiling) + branches * _lines(
-        problem.b, b, in_warp[1], tiling
-    )
-    rows = in_block[0] * a.rows + in_block[1] * b.rows * branches
-    cost = (4 if problem.dtype in COMPLEXES else 1) * (
-        2 if problem.accumulator in (FLOAT64, COMPLEX128) else 1
-    )
+    a_tiles, b_tiles = _tiles_among(problem, tiling, 32 // tiling.lanes)
+    lines = _lines(problem.a, a, a_tiles, tiling) + branches * _lines(problem.b, b, b_tiles, tiling)
+    a_tiles, b_tiles = _tiles_among(problem, tiling, THREADS // tiling.slices)
+    rows = a_tiles * a.rows + b_tiles * b.rows * branches
+    cost = _INSTRUCTIONS_PER_TERM.get(problem.dtype, 1)
     serial = tiling.unroll * tiling.depth * (cost * elements + 2 * (a.rows + b.rows * branches))
     is_sliced = tiling.slices > 1
     finish = 100 + elements * (10 + 3 * tiling.lanes.bit_length() if is_sliced else 20)
@@ -133,18 +131,12 @@ def rival_us(target: Target, problem: Problem) -> float:
     else:
         lacks_bias = not library_adds_bias(problem) and "bias" in problem.epilogue
         passes = lacks_bias or not library_has_epilogue(problem)
-    area = (
-        round_up(m, rival.tile) * round_up(n, rival.tile)
-        if min(m, n) > 1
-        else 4 * max(m, n, rival.tile**2 // 16)
-    )
+    area = round_up(m, rival.tile) * round_up(n, rival.tile)
+    if min(m, n) == 1:  # the library has kernels for vectors
+        area = max(4 * m * n, rival.tile**2 // 4)
     rate = target.tensor_flops_per_us if is_half else target.float32_flops_per_us
     arithmetic = rival.slowdown * 2 * upper(problem.batches) * area * max(k, rival.tile) / rate
-    return (
-        rival.launch_us
-        + rival.pass_us * passes
-        + min(unmerged_batches_us(target, problem)) * (not is_half)
-        + _overlapped(
-            rival.term_us * min(k, rival.most_terms), arithmetic, _memory_us(target, problem)
-        )
-    )
+    latency = rival.term_us * min(k, rival.most_terms)
+    product = _overlapped(latency, arithmetic, _memory_us(target, problem))
+    batches = 0 if is_half else min(unmerged_batches_us(target, problem))
+    return rival.launch_us + rival.pass_us * passes + batches + product

@@ -1,5 +1,6 @@
 """The launches of the `direct` backend."""
 
+import math
 from pathlib import Path
 
 from fuselt._backends.direct.tiling import Tiling
@@ -39,7 +40,9 @@ def add_launches(builder: Builder, problem: Problem, tiling: Tiling) -> None:
 
 def _multiply(builder: Builder, problem: Problem, tiling: Tiling) -> None:
     block_items, is_sliced = THREADS // tiling.slices, tiling.slices > 1
-    blocks, (a, b) = ceil_div(tiling.items * tiling.parts, block_items), tiling[:2]
+    (a, b, *_), (*batch, rows, columns) = tiling, problem.out.max_shape
+    items = math.prod(batch) * ceil_div(rows, a.rows) * ceil_div(columns, b.rows)
+    blocks = ceil_div(items, block_items)
     has_vectors = not is_sliced and b.rows * problem.out.dtype.itemsize % VECTOR_BYTES == 0
     add_product_kernel(
         builder,

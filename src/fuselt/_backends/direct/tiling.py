@@ -29,6 +29,10 @@ class Panel(NamedTuple):
     along_k: bool  # one load has all the terms of a row
     down: int  # else it has one term of this many rows
 
+    def term_bytes(self, itemsize: int) -> int:
+        """Return the registers that one term of every row takes. A load fills at least one."""
+        return self.rows * (itemsize if self.along_k or self.down > 1 else max(itemsize, 4))
+
 
 class Tiling(NamedTuple):
     """See direct.cu."""
@@ -57,8 +61,11 @@ def _vector(view: View, length: Size) -> int:
     return math.gcd(view.alignment() // itemsize or 1, divisor(length))
 
 
-def _sides(context: Context, problem: Problem, few: int, downs: tuple[int, int]) -> list[int]:
-    """Return the tile's sides in the matrix that has `few` rows, and in the tall one."""
+def _sides(context: Context, problem: Problem, few: int, down: int) -> list[int]:
+    """Return the tile's sides in the matrix that has `few` rows, and in the tall one.
+
+    One load can take a term of `down` tall rows.
+    """
     threads = problem.out.max_elements * max(1, upper(problem.k) // _TERMS_PER_SLICE)
     most = min(
         _SUM_BYTES // problem.accumulator.itemsize // problem.activation.branches,
@@ -66,13 +73,11 @@ def _sides(context: Context, problem: Problem, few: int, downs: tuple[int, int])
     )
     if math.prod(problem.out.max_shape[-2:]) <= _TINY_MATRIX and upper(problem.k) <= _TINY_K:
         most = min(most, 4)  # so that a warp's accesses stay within a few matrices
+    elif upper(problem.k) * problem.dtype.itemsize <= _SHORT_SUM_BYTES:
+        most = min(most // 2, 16)  # one thread stores its whole tile, which is most of the work
     sides, whole = [1, 1], ceil_power(few)
-    for which, wanted in (
-        (1, downs[1]),
-        (0, min(whole, 4)),
-        (1, 4 * (few > 2)),
-        (0, min(whole, 8)),
-    ):
+    wishes = [(1, down), (0, min(whole, 4)), (1, 4 if few > 2 else 1), (0, min(whole, 8))]
+    for which, wanted in wishes:
         sides[which] = max(sides[which], min(wanted, floor_power(most // sides[1 - which])))
     return sides
 
@@ -80,7 +85,7 @@ def _sides(context: Context, problem: Problem, few: int, downs: tuple[int, int])
 def _slices(
     context: Context, items: int, loads: int, load_bytes: int, unroll: int, *, along_k: bool
 ) -> tuple[int, int, int]:
-    """Return the lanes, warps and parts: as few as fill the GPU, and keep a warp's loads together."""
+    """Return the lanes, warps and parts: as few as fill the GPU and keep loads together."""
     wanted = _THREADS_PER_SM * context.target.multiprocessors // items
     if along_k:
         least, most = min(_LINE_BYTES // load_bytes, 32, floor_power(loads // 2)), THREADS
@@ -98,10 +103,9 @@ def tiling_of(context: Context, problem: Problem) -> Tiling:
     (m, _, k), columns, itemsize = problem.max_mnk, problem.out.shape[-1], problem.dtype.itemsize
     n = upper(columns)
     matrices = (problem.a, problem.b)
-    downs = (_vector(problem.a.transposed(), problem.m), _vector(problem.b.transposed(), columns))
+    downs = [_vector(problem.a.transposed(), problem.m), _vector(problem.b.transposed(), columns)]
     tall_is_a = m > n
-    order = slice(None, None, -1 if tall_is_a else 1)  # from (a, b) to (few, tall), and back
-    sides = _sides(context, problem, min(m, n), downs[order])[order]
+    sides = _sides(context, problem, min(m, n), downs[not tall_is_a])[:: -1 if tall_is_a else 1]
     along_k = not matrices[not tall_is_a].is_column_major
 
     vectors = [_vector(view, problem.k) for view in matrices]
@@ -112,13 +116,7 @@ def tiling_of(context: Context, problem: Problem) -> Tiling:
         for side, vector, down in zip(sides, vectors, downs, strict=True)
     )
     branches, loads = problem.activation.branches, ceil_div(k, depth)
-    held = sum(
-        count
-        * panel.rows
-        * depth
-        * (itemsize if panel.along_k or panel.down > 1 else max(itemsize, 4))
-        for panel, count in ((a, 1), (b, branches))
-    )
+    held = depth * (a.term_bytes(itemsize) + branches * b.term_bytes(itemsize))
     unroll = min(floor_power(_LOAD_BYTES // held), 8, ceil_power(loads))
     items = upper(problem.batches) * ceil_div(m, a.rows) * ceil_div(n, b.rows)
     shares = (1, 1, 1)

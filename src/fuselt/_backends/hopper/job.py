@@ -9,6 +9,7 @@ from fuselt._plan.builder import Context
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.rival import library_has_epilogue, unmerged_batches_us
 from fuselt._plan.target import Target
+from fuselt._problem.activations import IDENTITY
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, divisor, round_up, upper
 
@@ -52,6 +53,7 @@ class Job(NamedTuple):
     matrix_addends: int
     holds_addend: bool  # there is one, which waits in registers during the product
     library_has_epilogue: bool
+    only_adds_bias: bool  # which is all that its unaligned kernels do faithfully
     library_batches_us: float  # what the library loses on batch axes that do not merge
 
     @classmethod
@@ -82,6 +84,9 @@ class Job(NamedTuple):
             matrix_addends=len(matrices),
             holds_addend=is_one_half_matrix and has_whole_vectors and all_aligned(matrices, 8),
             library_has_epilogue=library_has_epilogue(problem),
+            only_adds_bias=activation is IDENTITY
+            and not matrices
+            and library_has_epilogue(problem),
             library_batches_us=min(unmerged_batches_us(target, problem)),
         )
 

@@ -18,8 +18,8 @@ _STRADDLING_SLOWDOWN = 1.2
 _MEMORY_EFFICIENCY = 0.835
 _PASS_EFFICIENCY = 1.12  # over 1, since L2 still holds some of what a pass reads
 # With narrow loads: of one element if a size is odd, and else of two or four.
-_UNALIGNED_LAUNCH_US, _UNALIGNED_STEP_US, _MOST_UNALIGNED_STEPS = 2.9, 0.55, 8
-_ODD_FLOPS, _EVEN_FLOPS, _UNALIGNED_MEMORY_EFFICIENCY = 215, 780, 0.6
+_UNALIGNED_LAUNCH_US, _UNALIGNED_STEP_US, _MOST_UNALIGNED_STEPS = 2.8, 0.6, 9
+_ODD_FLOPS, _EVEN_FLOPS, _UNALIGNED_MEMORY_EFFICIENCY = 160, 700, 0.38
 
 
 def _area(job: Job) -> int:
@@ -67,10 +67,10 @@ def unaligned_library_us(job: Job) -> float:
     clocks = area * max(job.k_bytes, 64) / (_ODD_FLOPS if is_odd else _EVEN_FLOPS)
     z = job.batches * job.m * job.n * job.result_bytes
     traffic = job.batches * (job.m + job.n) * job.k_bytes + z
-    return (
-        _UNALIGNED_LAUNCH_US
-        + _UNALIGNED_STEP_US * min(job.steps, _MOST_UNALIGNED_STEPS)
-        + clocks / job.multiprocessors / job.target.clock_mhz
-        + traffic / (_UNALIGNED_MEMORY_EFFICIENCY * job.target.peak_bytes_per_us)
-        + (0 if job.library_has_epilogue else pass_us(job, 2 * z))
+    product = overlapped(
+        _UNALIGNED_STEP_US * min(job.steps, _MOST_UNALIGNED_STEPS),
+        clocks / job.multiprocessors / job.target.clock_mhz,
+        traffic / (_UNALIGNED_MEMORY_EFFICIENCY * job.target.peak_bytes_per_us),
+        sharpness=2,
     )
+    return _UNALIGNED_LAUNCH_US + product + (0 if job.only_adds_bias else pass_us(job, 2 * z))

@@ -20,6 +20,7 @@ _UNROLL = 4  # loads that a lane has in flight for each tile
 _WARPS_PER_SM = 32  # what the registers allow
 _LEAST_TALL_ROWS = 512  # below this, to share a long sum among blocks spreads the work better
 _LEAST_UNALIGNED = 1 << 21  # elements, which repay the longer code that shifts vectors
+_LONG_ROW_BYTES = 256  # shorter rows leave most of a warp's loads unused
 _LEAST_HALF_TERMS = 512
 
 
@@ -63,7 +64,10 @@ def wins(context: Context, problem: Problem) -> bool:
         return False
     if k * itemsize < 4 * VECTOR_BYTES:
         return False
-    if not is_aligned and tall_rows * k < _LEAST_UNALIGNED and _direct_offers(context, problem):
+    is_slow = k * itemsize < _LONG_ROW_BYTES or not (
+        is_aligned or tall_rows * k >= _LEAST_UNALIGNED
+    )
+    if is_slow and _direct_offers(context, problem):
         return False
     is_one_wave = _WARPS * ceil_div(tall_rows, 8) <= _WARPS_PER_SM * context.target.multiprocessors
     if problem.batch_shape or tall_rows < max(_LEAST_TALL_ROWS, k // 8):
