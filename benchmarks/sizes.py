@@ -69,6 +69,9 @@ def host_us(call: Callable[[], Any]) -> float:
 def measure(sweep: Sweep, dtype: str) -> dict[str, float]:
     operands = [operands_of(Call("", dtype, sweep.operands(size))) for size in sweep.sizes]
     calls = [(with_fuselt(None, arrays), with_torch(None, tensors)) for arrays, tensors in operands]
+    # With no room in the pools, each larger result would time the driver's allocator.
+    cupy.empty(POOL_BYTES, "uint8")
+    device.load_torch().empty(POOL_BYTES // 4, device="cuda")
     for _ in range(sweep.passes):
         ours, theirs = zip(*[tuple(map(host_us, pair)) for pair in calls], strict=True)
     medians = {"fuselt": statistics.median(ours), "torch": statistics.median(theirs)}
@@ -79,9 +82,6 @@ def main() -> int:
     run = Run("sizes", parser(__doc__).parse_args())
     if not run.has_torch():
         return run.finish() or 1
-    # With no room in the pools, each larger result would time the driver's allocator.
-    cupy.empty(POOL_BYTES, "uint8")
-    device.load_torch().empty(POOL_BYTES // 4, device="cuda")
     run.record["calls"] = rows = {}
     for dtype in ("float16", "float32"):
         for name, sweep in SWEEPS.items():

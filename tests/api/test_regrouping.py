@@ -51,6 +51,11 @@ def test_a_few_rows_of_each_batch_are_gathered():
     assert (names(plan), sizes_of(plan)) == (["copy", "cublaslt"], (1, [80, 4096]))
 
 
+def test_a_large_shared_weight_is_not_read_again_for_each_batch():
+    x = array(200, 2048, 7, dtype=float32).transpose(0, 2, 1)
+    assert names(plan_linear(1400, 2048, 1536, float32, arrays={"x": x})) == ["copy", "cublaslt"]
+
+
 def check_random_call(backend, random, sides):
     batch = [random.choice([1, 2, 3, 10]) for _ in range(random.randint(1, 3))]
     m, k, n = random.choice([1, 2, 9]), random.choice(sides), random.choice([1, 4, *sides])

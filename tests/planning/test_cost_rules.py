@@ -15,6 +15,7 @@ from support.planning import (
     SKINNY,
     TURING,
     UNPADDED,
+    Algorithm,
     Script,
     array,
     library_steps,
@@ -23,6 +24,7 @@ from support.planning import (
     plan_linear,
     plan_matmul,
     plan_quantized,
+    split,
 )
 
 pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
@@ -141,6 +143,24 @@ def test_a_tuned_choice_insists_on_our_kernel_only_where_there_is_one():
     assert plan_linear(256, 4096, 4096, choose=SKINNY).backend == "cublaslt"
     row, matrix = array(1, 4096, dtype=complex64), array(4096, 4096, dtype=complex64)
     assert plan_matmul(row, matrix.T, choose=SKINNY).backend == "cublaslt"
+
+
+def test_a_large_half_precision_weight_is_left_to_the_library_where_memory_is_faster():
+    h200 = HOPPER._replace(peak_bytes_per_us=4.8e6)
+    plans = (plan_linear(1, 4096, 4096, script=Script(target=each)) for each in (HOPPER, h200))
+    assert [plan.backend for plan in plans] == ["skinny", "cublaslt"]
+
+
+@pytest.mark.parametrize(("k", "parts", "is_kept"), [(128, 264, False), (8192, 16, True)])
+def test_a_split_that_costs_more_than_it_saves_is_passed_over(k, parts, is_kept):
+    script = Script(lambda gemm: [split(parts, 55) if gemm.reduction_mask else Algorithm(55)])
+    algorithm = only_call(plan_linear(64, k, 128, float32, script=script)).algorithm
+    assert algorithm.split_k == (parts if is_kept else 1)
+
+
+@pytest.mark.parametrize(("k", "launches"), [(64, 1), (4096, 2)])
+def test_the_library_adds_a_float64_bias_only_to_a_short_sum(k, launches):
+    assert len(plan_linear(512, k, 512, float64).steps) == launches
 
 
 def bf16x3(*size, **circumstances):

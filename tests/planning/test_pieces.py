@@ -118,6 +118,14 @@ def test_scratch_is_at_most_256_mib_or_a_quarter_of_the_operands(size, dtype, ci
     assert len(plan.steps) < 2000
 
 
+@each("size", [(11_008, 50_257, 4100), (4096, 50_257, 11_008), (5001, 50_001, 5001)])
+def test_a_long_k_is_not_cut_if_its_sums_would_fill_the_scratch(size):
+    m, k, n = size
+    plan = plan_matmul(array(m, k), array(k, n))
+    assert_launchable(plan)
+    assert plan.scratch_bytes <= max(256 * MEBIBYTE, (m * k + n * k + m * n) // 2)
+
+
 @each("rows", [7168, 28_672])
 def test_gated_sums_leave_room_for_bf16x3(rows):
     plan = plan_linear(rows, 4096, 8192, float32, activation="swiglu", fp32_precision="bf16x3")

@@ -10,6 +10,7 @@ from fuselt._problem.sizes import (
     Dynamic,
     bucket_top,
     bucket_width,
+    lower,
     resolved,
 )
 from support import each
@@ -25,6 +26,7 @@ def test_a_bucket_is_a_short_run_of_row_counts(rows):
     assert bottom <= rows <= top <= 2 * bottom
     assert bucket_top(bottom) == bucket_top(top) == top
     assert bucket_top(bottom - 1) == bottom - 1
+    assert lower(Dynamic((ROWS,), top)) <= bottom
 
 
 def test_a_few_rows_are_planned_exactly_and_many_have_few_buckets():

@@ -1,5 +1,6 @@
 """The interface between the planner and the backends: `Context`, `Backend` and `Builder`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from fuselt._options import Options
 from fuselt._plan.steps import Plan, Step
 from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import Dynamic, Size, round_up, upper, variables_in
+from fuselt._problem.sizes import Dynamic, Size, lower, round_up, upper
 from fuselt._problem.variables import SCRATCH
 from fuselt._problem.views import VECTOR_BYTES, View, dense_strides
 
@@ -202,19 +203,20 @@ class Builder:
         self._scratch_peak = max(self._scratch_peak, self._scratch_top)
         return view
 
+    def has_room(self, size: int) -> bool:
+        """Say whether the budget has `size` bytes left."""
+        return self._scratch_limit is None or self._scratch_limit - self._scratch_top >= size
+
     def require_room(self, size: int = 0) -> None:
         """Raise unless the budget has `size` bytes left, and enough for pieces of useful size."""
-        limit = self._scratch_limit
-        if limit is not None and limit - self._scratch_top < max(size, _LEAST_ROOM):
+        if not self.has_room(max(size, _LEAST_ROOM)):
             raise OverBudgetError
 
     @contextmanager
     def scratch_budget(self, problem: Problem) -> Iterator[None]:
         """Bound the scratch inside to a quarter of the problem's memory, or 256 MiB if more."""
-        size = problem.a.max_bytes + problem.b.max_bytes + problem.out.max_bytes
-        size >>= len(
-            variables_in((*problem.a.shape, problem.n))
-        )  # a bucket's smallest size is at least half its largest
+        matrices = (view.without_repeats() for view in (problem.a, problem.b, problem.out))
+        size = sum(math.prod(map(lower, view.shape)) * view.dtype.itemsize for view in matrices)
         if self.options.batch_invariant:
             size = 0  # the pieces must not depend on the row count
         budget = min(max(SCRATCH_FLOOR, size // 4), _SCRATCH_CEILING)

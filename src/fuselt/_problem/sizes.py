@@ -97,6 +97,15 @@ def upper(size: Size) -> int:
     return size.upper if isinstance(size, Dynamic) else size
 
 
+def lower(size: Size) -> int:
+    """Return a number that a size is never under."""
+    if not isinstance(size, Dynamic):
+        return size
+    if len(size.names) == size.period == 1:
+        return size.upper - size.factor * bucket_width(size.upper // size.factor)
+    return size.upper >> len(size.names)
+
+
 def divisor(size: Size) -> int:
     """Return the largest number that is known to divide a size."""
     return size.divisor if isinstance(size, Dynamic) else size

@@ -30,7 +30,7 @@ from fuselt._problem.views import VECTOR_BYTES
 
 class _LibraryBackend(Backend):
     Config = LibraryConfig
-    tile_rows = 128
+    tile_rows = 64
     is_lt: ClassVar[bool]
 
     def is_valid(self, config: LibraryConfig) -> bool:
@@ -56,7 +56,7 @@ class _LibraryBackend(Backend):
                 raise
             cut_in_half(builder, problem, axis, plan_again)
         except OverBudgetError:
-            axis = axis_to_save_scratch(builder.options, problem)
+            axis = axis_to_save_scratch(builder, problem)
             if problem.activation.gated and axis in ("n", "k"):  # one row's z passes the budget
                 last = builder.context.backends[-1]
                 emit(builder, last, problem, last.Config(), {})

@@ -10,6 +10,7 @@ from fuselt._dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, HALVES
 from fuselt._plan.kernels import THREADS, all_aligned
 from fuselt._plan.rival import library_adds_bias, library_has_epilogue, unmerged_batches_us
 from fuselt._plan.target import Target
+from fuselt._planner.rewrites.regrouping import can_fold_with_passes, folding_us
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, round_up, upper
 from fuselt._problem.views import View
@@ -47,7 +48,7 @@ class Rival(NamedTuple):
 
 _RIVALS = {
     **dict.fromkeys(HALVES, Rival(1.56, 1.26, 0.0019, 2400, 1.4, 64)),
-    FLOAT32: Rival(2.3, 2.0, 0.010, 480, 1.7, 32),
+    FLOAT32: Rival(2.3, 2.0, 0.010, 480, 2.2, 32),
     FLOAT64: Rival(2.35, 1.55, 0.0059, 650, 2.0, 32),
     COMPLEX64: Rival(2.1, 1.9, 0.030, 180, 5.1, 32),
     COMPLEX128: Rival(2.8, 2.05, 0.0060, 1400, 3.4, 32),
@@ -131,12 +132,19 @@ def rival_us(target: Target, problem: Problem) -> float:
     else:
         lacks_bias = not library_adds_bias(problem) and "bias" in problem.epilogue
         passes = lacks_bias or not library_has_epilogue(problem)
-    area = round_up(m, rival.tile) * round_up(n, rival.tile)
-    if min(m, n) == 1:  # the library has kernels for vectors
-        area = max(4 * m * n, rival.tile**2 // 4)
     rate = target.tensor_flops_per_us if is_half else target.float32_flops_per_us
-    arithmetic = rival.slowdown * 2 * upper(problem.batches) * area * max(k, rival.tile) / rate
-    latency = rival.term_us * min(k, rival.most_terms)
-    product = _overlapped(latency, arithmetic, _memory_us(target, problem))
-    batches = 0 if is_half else min(unmerged_batches_us(target, problem))
-    return rival.launch_us + rival.pass_us * passes + batches + product
+    latency, memory = rival.term_us * min(k, rival.most_terms), _memory_us(target, problem)
+
+    def product_us(batches: int, rows: int) -> float:
+        area = round_up(rows, rival.tile) * round_up(n, rival.tile)
+        if min(rows, n) == 1:  # the library has kernels for vectors
+            area = max(4 * rows * n, rival.tile**2 // 4)
+        arithmetic = rival.slowdown * 2 * batches * area * max(k, rival.tile) / rate
+        return _overlapped(latency, arithmetic, memory)
+
+    product = product_us(upper(problem.batches), m)
+    product += 0 if is_half else min(unmerged_batches_us(target, problem))
+    if can_fold_with_passes(problem):
+        folded = product_us(1, upper(problem.batches) * m) + folding_us(target, problem)
+        product = min(product, folded)
+    return rival.launch_us + rival.pass_us * passes + product

@@ -14,6 +14,7 @@ from fuselt._problem.sizes import bucket_top
 _MOST_KERNELS = 6  # that all the row counts of one layer may compile
 _TYPICAL_ROWS = [*(16 << shift for shift in range(11)), 1 << 17]
 _SHORT_SUM_STEPS = 32
+_COPY_TRAFFIC = 2.8  # a read and a write, which are slower for being unaligned
 _CLEAR_WIN = 0.96  # of the library's time, since both estimates are rough
 
 
@@ -60,7 +61,7 @@ def beats_the_library(job: Job) -> bool:
     """Compare the two, each with the copies that it would make."""
     if _always_wins(job):
         return True
-    copying = sum(pass_us(job, 2 * size) for size in job.copied_bytes)
+    copying = sum(pass_us(job, _COPY_TRAFFIC * size) for size in job.copied_bytes)
     theirs = library_us(job) + copying
     if copying or not job.stores_by_tma:
         theirs = min(theirs, unaligned_library_us(job))

@@ -17,9 +17,10 @@ _LOADED_BYTES, _STORED_BYTES = 58, 14
 _STRADDLING_SLOWDOWN = 1.2
 _MEMORY_EFFICIENCY = 0.835
 _PASS_EFFICIENCY = 1.12  # over 1, since L2 still holds some of what a pass reads
-# With narrow loads: of one element if a size is odd, and else of two or four.
-_UNALIGNED_LAUNCH_US, _UNALIGNED_STEP_US, _MOST_UNALIGNED_STEPS = 2.8, 0.6, 9
-_ODD_FLOPS, _EVEN_FLOPS, _UNALIGNED_MEMORY_EFFICIENCY = 160, 700, 0.38
+_UNALIGNED_LAUNCH_US, _MOST_UNALIGNED_STEPS = 2.8, 9
+# With loads of one element, if a size is odd, and else of two or four: the time of a step, the
+# operations for each multiprocessor and clock, and the share of memory's peak rate.
+_ODD_RATES, _EVEN_RATES = (0.6, 160, 0.38), (0.36, 950, 0.46)
 
 
 def _area(job: Job) -> int:
@@ -62,15 +63,15 @@ def library_us(job: Job) -> float:
 
 def unaligned_library_us(job: Job) -> float:
     """Return its time on matrices that it reads where they are, with narrow loads."""
-    is_odd = job.k_bytes % 4 or job.n % 2
+    step_us, flops, efficiency = _ODD_RATES if job.k_bytes % 4 or job.n % 2 else _EVEN_RATES
     area = job.batches * round_up(job.m, 32) * round_up(job.n, 32)
-    clocks = area * max(job.k_bytes, 64) / (_ODD_FLOPS if is_odd else _EVEN_FLOPS)
+    clocks = area * max(job.k_bytes, 64) / flops
     z = job.batches * job.m * job.n * job.result_bytes
     traffic = job.batches * (job.m + job.n) * job.k_bytes + z
     product = overlapped(
-        _UNALIGNED_STEP_US * min(job.steps, _MOST_UNALIGNED_STEPS),
+        step_us * min(job.steps, _MOST_UNALIGNED_STEPS),
         clocks / job.multiprocessors / job.target.clock_mhz,
-        traffic / (_UNALIGNED_MEMORY_EFFICIENCY * job.target.peak_bytes_per_us),
+        traffic / (efficiency * job.target.peak_bytes_per_us),
         sharpness=2,
     )
     return _UNALIGNED_LAUNCH_US + product + (0 if job.only_adds_bias else pass_us(job, 2 * z))

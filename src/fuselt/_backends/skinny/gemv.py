@@ -21,6 +21,7 @@ _WARPS_PER_SM = 32  # what the registers allow
 _LEAST_TALL_ROWS = 512  # below this, to share a long sum among blocks spreads the work better
 _LEAST_UNALIGNED = 1 << 21  # elements, which repay the longer code that shifts vectors
 _LONG_ROW_BYTES = 256  # shorter rows leave most of a warp's loads unused
+_MOST_BYTES_PER_CLOCK, _LARGE_BYTES = 16, 16 << 20  # for each multiprocessor; of the tall matrix
 _LEAST_HALF_TERMS = 512
 
 
@@ -76,8 +77,12 @@ def wins(context: Context, problem: Problem) -> bool:
         return (
             is_aligned and is_one_wave and is_one_round and (not is_half or k >= _LEAST_HALF_TERMS)
         )
-    # Past one wave of blocks, the library's best streams half types as fast.
-    return not is_half or is_one_wave or not library_is_at_its_best(problem)
+    # The library's best streams half types as fast past one wave of blocks, and faster where memory
+    # can deliver more than these loads ask for.
+    target = context.target
+    has_fast_memory = target.peak_bytes_per_us / target.clocks_per_us > _MOST_BYTES_PER_CLOCK
+    keeps_up = is_one_wave and not (has_fast_memory and sides.tall.max_bytes >= _LARGE_BYTES)
+    return not is_half or keeps_up or not library_is_at_its_best(problem)
 
 
 def emit(builder: Builder, problem: Problem) -> None:

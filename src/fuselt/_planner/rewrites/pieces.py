@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 
-from fuselt._options import Options
 from fuselt._passes.apply_epilogue import apply_epilogue
 from fuselt._plan.builder import Builder
 from fuselt._problem.epilogue import Epilogue
@@ -11,6 +10,7 @@ from fuselt._problem.problem import Axis, Problem
 from fuselt._problem.sizes import round_up, static, upper
 from fuselt._problem.variables import ONE
 
+_ROOM_FOR_SUMS = 4  # times their size: for them, their padding, and the pieces' copies
 _LONG_K = 8  # a cut of K costs an array of sums, so K must be this many times M and N
 
 
@@ -20,15 +20,16 @@ def largest_batch_axis(problem: Problem) -> int:
     return shape.index(max(shape)) - len(shape) - 2
 
 
-def axis_to_save_scratch(options: Options, problem: Problem) -> Axis:
+def axis_to_save_scratch(builder: Builder, problem: Problem) -> Axis:
     """Return the axis whose halving frees the most scratch."""
     if problem.batch_shape:
         return largest_batch_axis(problem)
     m, n, k = problem.max_mnk
-    is_invariant = options.batch_invariant and not problem.k_varies
+    is_invariant = builder.options.batch_invariant and not problem.k_varies
     if m > 1 and (problem.activation.gated or is_invariant):
         return "m"
-    if k > _LONG_K * max(m, n):
+    sums = 0 if _can_accumulate_in_out(problem) else m * n * problem.accumulator.itemsize
+    if k > _LONG_K * max(m, n) and builder.has_room(_ROOM_FOR_SUMS * sums):
         return "k"
     return "m" if m >= n else "n"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from fuselt._dtypes import HALVES
+from fuselt._dtypes import COMPLEXES, HALVES
 from fuselt._passes.apply_epilogue import apply_epilogue
 from fuselt._passes.copy import copy
 from fuselt._plan.builder import Builder
@@ -15,6 +15,7 @@ from fuselt._problem.views import View, merged_stride
 
 # The epilogue's vectors along N, which must be the same for every row and every batch.
 _COLUMN_VECTORS = ("bias", "column_scale")
+_TRANSPOSING_SLOWDOWN = 3  # of a pass that reads or writes down the columns
 
 
 def _position(name: str, side: Axis) -> int | None:
@@ -95,18 +96,27 @@ def _unmerged(problem: Problem) -> dict[str, View]:
     return {name: view for name, view in views.items() if view.as_matrix() is None}
 
 
-def folding_pays(target: Target, problem: Problem, regrouped: Problem, tile_rows: int) -> bool:
-    """Compare the part-filled tiles of `regrouped` with what `fold_with_passes` would add."""
+def can_fold_with_passes(problem: Problem) -> bool:
+    """Say whether a whole batch shares `b`, under an epilogue that a pass could take over."""
     epilogue = problem.epilogue
-    if not regrouped.batch_shape or any(problem.b.strides[:-2]):
-        return False
-    if epilogue.saves or epilogue.is_scaled or problem.activation.gated:
-        return False
+    is_plain = not (epilogue.saves or epilogue.is_scaled or problem.activation.gated)
+    return is_plain and bool(problem.batch_shape) and not any(problem.b.strides[:-2])
+
+
+def folding_us(target: Target, problem: Problem) -> float:
+    """Return the time of the passes that `fold_with_passes` would add."""
+    passed = {problem.a if name == "a" else problem.out for name in _unmerged(problem)}
+    sizes = (view.max_bytes * _TRANSPOSING_SLOWDOWN**view.is_column_major for view in passed)
+    return float(sum(LAUNCH_US + 2 * size / target.bytes_per_us for size in sizes))
+
+
+def folding_pays(target: Target, problem: Problem, regrouped: Problem, tile_rows: int) -> bool:
+    """Compare the part-filled tiles of `regrouped` with the passes that would fill them."""
     m, n, k = regrouped.max_mnk
     rate = target.tensor_flops_per_us if problem.dtype in HALVES else target.float32_flops_per_us
     waste = 2 * upper(regrouped.batches) * (round_up(m, tile_rows) - m) * n * k / rate
-    passed = {name == "a": problem.a if name == "a" else problem.out for name in _unmerged(problem)}
-    return waste > sum(LAUNCH_US + 2 * v.max_bytes / target.bytes_per_us for v in passed.values())
+    waste *= 4 if problem.dtype in COMPLEXES else 1
+    return can_fold_with_passes(problem) and waste > folding_us(target, problem)
 
 
 def fold_with_passes(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
@@ -119,10 +129,9 @@ def fold_with_passes(builder: Builder, problem: Problem, plan: Callable[[Problem
         problem = problem.with_views(a=rows)
     if not unmerged:
         plan(problem)
-    elif set(unmerged) == {"residual"}:  # which may be added after the rounding
-        plan(problem.with_views(residual=None))
-        last = Epilogue.of(out=problem.out, residual=unmerged["residual"])
-        apply_epilogue(builder, last, problem.out, problem.accumulator)
+    elif set(unmerged) == {"residual"}:  # `z` may be rounded before what follows it
+        plan(problem.with_epilogue(epilogue.up_to_z(problem.out)))
+        apply_epilogue(builder, epilogue.from_z(), problem.out, problem.accumulator)
     else:
         sums = builder.scratch(problem.product_shape, problem.accumulator)
         builder.require_room()
