@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import fuselt
+from fuselt._dispatch.cache import MAX_PLANS, plan_count
 from support import assert_equal, float16, gpu, on, run_threads
 from support.gpu import cupy
 from support.jobs import JOBS, assert_takes, padding
@@ -72,11 +73,11 @@ def assert_flat(grown, *, objects):
 @on("auto")
 def test_100_000_shapes(backend):
     rng = np.random.default_rng(0)
-    new_layers = rng.permutation(list(itertools.product(range(72, 712, 8), range(24, 664, 8))))
-    new_rows = rng.permutation(list(itertools.product(range(1, 11701), range(8, 72, 8))))
+    new_layers = rng.permutation(list(itertools.product(range(72, 712, 8), range(24, 1024, 8))))
+    new_rows = rng.permutation(list(itertools.product(range(1, 11251), range(8, 72, 8))))
     assert len(new_layers) + len(new_rows) == 100_000
-    ones = backend.tile(np.ones(4096, float16), 11700 * 64)
-    out = backend.blank((11700 * 32,), float16)
+    ones = backend.tile(np.ones(4096, float16), 11250 * 64)
+    out = backend.blank((11250 * 32,), float16)
 
     def call(m, k, n):
         x, weight = ones[: m * k].reshape(m, k), ones[: n * k].reshape(n, k)
@@ -84,11 +85,12 @@ def test_100_000_shapes(backend):
 
     def step(index):
         for k, n in new_layers[index::20].tolist():
-            y = call(32, k, n)
+            y = call(16 * (index + 2), k, n)  # new rows too, or most would share a plan
         assert_equal(y[-1], k + 1)
         for m, k in new_rows[index::20].tolist():
             y = call(m, k, 32)
         assert_equal(y[-1], k + 1)
+        assert index < 9 or plan_count() == MAX_PLANS
 
     assert_flat(growth(step, 20), objects=25_000)  # half an object for each later shape
 

@@ -9,7 +9,7 @@ import pytest
 
 import fuselt
 from support import bfloat16, each, fetch, float16, float32, integers, on
-from support.jobs import assert_takes, on_library
+from support.jobs import assert_takes, on_direct, on_library
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +31,11 @@ def prefix_products(a, b, ends):
     a, b, rising = a.astype(float32), b.astype(float32), ends[::-1]
     steps = [a[:, i:j] @ b[i:j] for i, j in zip([0, *rising], rising, strict=False)]
     return np.cumsum(steps, axis=0)[::-1]
+
+
+def on_library_or_direct(plan):
+    """Both split K, and the rules choose between them by its length."""
+    return on_library(plan) or on_direct(plan)
 
 
 def wrong_lengths(results, exact, ends):
@@ -58,7 +63,8 @@ def test_every_k_of_a_layer(backend, case):
     if backend.on_gpu:
         for k in (ends[0], ends[-1]):
             operands = arrays[0][:, :k], arrays[1][:, :k], arrays[2]
-            assert_takes(fuselt.explain(fuselt.linear, *operands, out=out[0]), on_library)
+            plan = fuselt.explain(fuselt.linear, *operands, out=out[0])
+            assert_takes(plan, on_library_or_direct if backend.name == "auto" else on_library)
     exact = prefix_products(x, weight.T, ends) + bias.astype(float32)
     assert wrong_lengths(out, exact, ends) == []
 
