@@ -115,6 +115,7 @@ def test_a_long_sum_is_shared_among_blocks_in_a_fixed_order_unless_that_is_forbi
         ((20_000, 16, 1), (20_000, 1, 16)),
         ((16, 128), (128, 128)),
         ((1, 1024), (1024, 512)),
+        ((2048, 2048), (2048,)),
     ],
 )
 def test_what_auto_gives_it(shapes):

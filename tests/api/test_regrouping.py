@@ -56,6 +56,12 @@ def test_a_large_shared_weight_is_not_read_again_for_each_batch():
     assert names(plan_linear(1400, 2048, 1536, float32, arrays={"x": x})) == ["copy", "cublaslt"]
 
 
+@pytest.mark.parametrize(("k", "expected"), [(8192, ["copy", "cublaslt"]), (256, ["cublaslt"])])
+def test_a_small_batch_of_long_sums_is_gathered_so_that_they_can_be_split(k, expected):
+    x = array(2, 128, k, dtype=float32, strides=(200 * k, k, 1))
+    assert names(plan_linear(256, k, 1024, float32, arrays={"x": x})) == expected
+
+
 def check_random_call(backend, random, sides):
     batch = [random.choice([1, 2, 3, 10]) for _ in range(random.randint(1, 3))]
     m, k, n = random.choice([1, 2, 9]), random.choice(sides), random.choice([1, 4, *sides])

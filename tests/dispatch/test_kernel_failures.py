@@ -25,7 +25,7 @@ from support.planning_gpu import warned
 pytestmark = pytest.mark.gpu
 
 GPU = Backend("auto")
-M, K, N = 2, 256, 1024  # in float32, gemv takes this on every generation
+M, K, N = 2, 256, 1024  # in float32, gemv can take this on every generation
 
 
 def spoil_the_source(monkeypatch, name="gemv"):
@@ -58,8 +58,9 @@ def ask_for_too_large_a_block(monkeypatch):
     ids=["compile", "load", "launch"],
 )
 def trouble(request, device, monkeypatch):
-    """Make gemv fail, and return what the error must say."""
+    """Have gemv chosen and make it fail, and return what the error must say."""
     monkeypatch.setattr(device, "_functions", {})
+    monkeypatch.setattr(gemv, "wins", lambda *_: True)
     return request.param(monkeypatch)
 
 

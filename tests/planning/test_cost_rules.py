@@ -158,9 +158,22 @@ def test_a_split_that_costs_more_than_it_saves_is_passed_over(k, parts, is_kept)
     assert algorithm.split_k == (parts if is_kept else 1)
 
 
-@pytest.mark.parametrize(("k", "launches"), [(64, 1), (4096, 2)])
-def test_the_library_adds_a_float64_bias_only_to_a_short_sum(k, launches):
-    assert len(plan_linear(512, k, 512, float64).steps) == launches
+@pytest.mark.parametrize(
+    ("size", "activation", "launches"),
+    [
+        ((4096, 64, 512), None, 1),
+        ((32, 1024, 256), "relu", 1),
+        ((4096, 512, 512), None, 2),
+        ((4096, 128, 512), "relu", 2),
+    ],
+)
+def test_the_library_has_the_float64_epilogue_only_of_a_small_product(size, activation, launches):
+    assert len(plan_linear(*size, float64, activation=activation).steps) == launches
+
+
+def test_batch_invariance_fuses_float64_at_no_row_count():
+    plans = (plan_linear(m, 512, 512, float64, batch_invariant=True) for m in (1, 4096))
+    assert [names(plan) for plan in plans] == [["cublaslt", "apply_epilogue"]] * 2
 
 
 def bf16x3(*size, **circumstances):

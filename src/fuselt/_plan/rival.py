@@ -2,15 +2,18 @@
 
 import math
 
-from fuselt._dtypes import FLOAT32, FLOAT64, HALVES
+from fuselt._dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, HALVES
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.target import LAUNCH_US, Target
 from fuselt._problem.activations import GELU_TANH, IDENTITY, RELU
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import upper
+from fuselt._problem.sizes import round_up, upper
 from fuselt._problem.views import merged_stride
 
-_MOST_FLOAT64_TERMS = 512
+# With an epilogue its float64 kernels are slower. They lose a launch's time in this many terms.
+_MOST_FLOAT64_TERMS, _FLOAT64_TILE = 5e7, 32
+_PASS_TERMS = 128  # and a pass's traffic in this many for each element, unless there is a ReLU
+_UNSPLIT_TERM_US = {FLOAT32: 0.018, FLOAT64: 0.010, COMPLEX64: 0.030, COMPLEX128: 0.012}
 _PIECE_US = 8.0  # a launch, and the part of the GPU that a piece of a batch leaves idle
 
 
@@ -20,10 +23,19 @@ def library_has_activation(problem: Problem) -> bool:
 
 
 def library_adds_bias(problem: Problem) -> bool:
-    """Say whether it has epilogues for the type that pay. On a long sum, float64's do not."""
-    if problem.dtype == FLOAT64:
-        return upper(problem.k) <= _MOST_FLOAT64_TERMS and problem.activation in (IDENTITY, RELU)
-    return problem.dtype in (*HALVES, FLOAT32)
+    """Say whether it has epilogues for the type that pay. On a large product, float64's do not."""
+    if problem.dtype != FLOAT64:
+        return problem.dtype in (*HALVES, FLOAT32)
+    terms = upper(problem.k) - _PASS_TERMS * (problem.activation is IDENTITY)
+    area = math.prod(round_up(side, _FLOAT64_TILE) for side in problem.max_mnk[:2])
+    is_small = upper(problem.batches) * area * terms <= _MOST_FLOAT64_TERMS
+    return is_small and problem.activation in (IDENTITY, RELU)
+
+
+def batched_sum_us(problem: Problem) -> float:
+    """Return the time of one block's sum in a batch of matrices, where it does not split K."""
+    is_batch = problem.batch_shape and min(problem.max_mnk[:2]) > 1
+    return _UNSPLIT_TERM_US.get(problem.dtype, 0) * upper(problem.k) if is_batch else 0
 
 
 def has_broadcast_term(problem: Problem) -> bool:

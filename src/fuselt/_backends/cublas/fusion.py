@@ -19,7 +19,7 @@ from fuselt._backends.cublas.layouts import (
 from fuselt._backends.cublas.options import reduction_mask, sm_count_target, workspace_limit
 from fuselt._backends.cublas.padding import GemmForm
 from fuselt._backends.cublas.step import Addresses, LibraryStep
-from fuselt._dtypes import FLOAT8S, FLOAT32, HALVES, DType
+from fuselt._dtypes import FLOAT8S, FLOAT32, FLOAT64, HALVES, DType
 from fuselt._passes.apply_epilogue import apply_epilogue
 from fuselt._passes.copy import copy
 from fuselt._plan.builder import Builder
@@ -99,6 +99,8 @@ class _Fusion:
         """Whether the library has them for these types, and they pay."""
         if self.problem.dtype in FLOAT8S:  # with a float32 result the bias would be bfloat16
             return self.is_lt and self.problem.out.dtype in HALVES
+        if self.problem.dtype == FLOAT64 and self.builder.options.batch_invariant:
+            return False  # whether they pay depends on the row count
         return self.is_lt and library_adds_bias(self.problem)
 
     @property

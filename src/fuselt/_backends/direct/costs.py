@@ -8,7 +8,12 @@ from typing import NamedTuple
 from fuselt._backends.direct.tiling import Panel, Tiling
 from fuselt._dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, HALVES
 from fuselt._plan.kernels import THREADS, all_aligned
-from fuselt._plan.rival import library_adds_bias, library_has_epilogue, unmerged_batches_us
+from fuselt._plan.rival import (
+    batched_sum_us,
+    library_adds_bias,
+    library_has_epilogue,
+    unmerged_batches_us,
+)
 from fuselt._plan.target import Target
 from fuselt._planner.rewrites.regrouping import can_fold_with_passes, folding_us
 from fuselt._problem.problem import Problem
@@ -53,6 +58,7 @@ _RIVALS = {
     COMPLEX64: Rival(2.1, 1.9, 0.030, 180, 5.1, 32),
     COMPLEX128: Rival(2.8, 2.05, 0.0060, 1400, 3.4, 32),
 }
+_LARGE_TILE_SHARE = 0.7  # of that slowdown
 
 
 def _lines(view: View, panel: Panel, tiles: int, tiling: Tiling) -> float:
@@ -63,6 +69,11 @@ def _lines(view: View, panel: Panel, tiles: int, tiling: Tiling) -> float:
     (near, nears), (far, fars) = steps
     each = fars * max(min(1, far), nears * min(1, near))
     return loads * max(1, each)
+
+
+def _loads(problem: Problem, panel: Panel, tiling: Tiling) -> int:
+    """Count a panel's elements, or its vectors in float32, where those cost no more than one."""
+    return panel.rows * (1 if panel.along_k and problem.dtype == FLOAT32 else tiling.depth)
 
 
 def _tiles_among(problem: Problem, tiling: Tiling, items: int) -> tuple[int, int]:
@@ -89,7 +100,8 @@ def work_of(target: Target, problem: Problem, tiling: Tiling) -> Work:
     a_tiles, b_tiles = _tiles_among(problem, tiling, THREADS // tiling.slices)
     rows = a_tiles * a.rows + b_tiles * b.rows * branches
     cost = _INSTRUCTIONS_PER_TERM.get(problem.dtype, 1)
-    serial = tiling.unroll * tiling.depth * (cost * elements + 2 * (a.rows + b.rows * branches))
+    loads = _loads(problem, a, tiling) + branches * _loads(problem, b, tiling)
+    serial = tiling.unroll * (tiling.depth * cost * elements + 2 * loads)
     is_sliced = tiling.slices > 1
     finish = 100 + elements * (10 + 3 * tiling.lanes.bit_length() if is_sliced else 20)
     return Work(
@@ -135,16 +147,18 @@ def rival_us(target: Target, problem: Problem) -> float:
     rate = target.tensor_flops_per_us if is_half else target.float32_flops_per_us
     latency, memory = rival.term_us * min(k, rival.most_terms), _memory_us(target, problem)
 
-    def product_us(batches: int, rows: int) -> float:
+    def product_us(batches: int, rows: int, latency: float) -> float:
         area = round_up(rows, rival.tile) * round_up(n, rival.tile)
         if min(rows, n) == 1:  # the library has kernels for vectors
             area = max(4 * rows * n, rival.tile**2 // 4)
-        arithmetic = rival.slowdown * 2 * batches * area * max(k, rival.tile) / rate
+        has_large_tiles = not is_half and min(rows, n) > 2 * rival.tile
+        slowdown = rival.slowdown * (_LARGE_TILE_SHARE if has_large_tiles else 1)
+        arithmetic = slowdown * 2 * batches * area * max(k, rival.tile) / rate
         return _overlapped(latency, arithmetic, memory)
 
-    product = product_us(upper(problem.batches), m)
+    product = product_us(upper(problem.batches), m, max(latency, batched_sum_us(problem)))
     product += 0 if is_half else min(unmerged_batches_us(target, problem))
     if can_fold_with_passes(problem):
-        folded = product_us(1, upper(problem.batches) * m) + folding_us(target, problem)
-        product = min(product, folded)
+        folded = product_us(1, upper(problem.batches) * m, latency)
+        product = min(product, folded + folding_us(target, problem))
     return rival.launch_us + rival.pass_us * passes + product

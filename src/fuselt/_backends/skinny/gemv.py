@@ -65,10 +65,9 @@ def wins(context: Context, problem: Problem) -> bool:
         return False
     if k * itemsize < 4 * VECTOR_BYTES:
         return False
-    is_slow = k * itemsize < _LONG_ROW_BYTES or not (
-        is_aligned or tall_rows * k >= _LEAST_UNALIGNED
-    )
-    if is_slow and _direct_offers(context, problem):
+    has_long_rows = k * itemsize >= _LONG_ROW_BYTES
+    beats_direct = is_half and has_long_rows and (is_aligned or tall_rows * k >= _LEAST_UNALIGNED)
+    if not beats_direct and _direct_offers(context, problem):
         return False
     is_one_wave = _WARPS * ceil_div(tall_rows, 8) <= _WARPS_PER_SM * context.target.multiprocessors
     if problem.batch_shape or tall_rows < max(_LEAST_TALL_ROWS, k // 8):
