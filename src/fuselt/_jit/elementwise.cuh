@@ -20,7 +20,8 @@ __forceinline__ void for_each_vector(const Extent& extent, const Matrix* align_t
   };
   // A small array has a thread for every vector, and is done sooner with one row to each.
   bool is_covered = gridDim.y * blockDim.y >= extent.rows;
-  int block_rows = blockDim.y * (is_covered ? 1 : UNROLL), gap = is_covered ? extent.rows : blockDim.y;
+  int block_rows = blockDim.y * (is_covered ? 1 : UNROLL);
+  int gap = is_covered ? extent.rows : blockDim.y;
   for (i64 batch = blockIdx.z; batch < extent.batches; batch += gridDim.z) {
     for (i64 top = blockIdx.y * i64(block_rows) + threadIdx.y; top < extent.rows;
          top += gridDim.y * block_rows) {

@@ -115,8 +115,11 @@ __forceinline__ To convert(From value) {
 // Return the value of the lane whose number differs in these bits. The whole warp must call it.
 template <class T>
 __forceinline__ T shuffle_xor(T value, int bits) {
-  if constexpr (is_complex<T>) return {shuffle_xor(value.real, bits), shuffle_xor(value.imag, bits)};
-  else return __shfl_xor_sync(~0u, value, bits);
+  if constexpr (is_complex<T>) {
+    return {shuffle_xor(value.real, bits), shuffle_xor(value.imag, bits)};
+  } else {
+    return __shfl_xor_sync(~0u, value, bits);
+  }
 }
 
 // Consecutive elements of one row, held in registers.

@@ -140,8 +140,7 @@ __forceinline__ void finish_slices(const Arguments& p, Sums& sums) {
   for (int distance = blockDim.x / 2; distance; distance /= 2)
     each_sum([&](int, Accumulator& sum) { sum = sum + shuffle_xor(sum, distance); });
   auto& mine = partial[threadIdx.z * blockDim.y + threadIdx.y];
-  if (threadIdx.x == 0)
-    each_sum([&](int e, Accumulator& sum) { mine[e] = sum; });
+  if (threadIdx.x == 0) each_sum([&](int e, Accumulator& sum) { mine[e] = sum; });
   __syncthreads();
 
   int thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;

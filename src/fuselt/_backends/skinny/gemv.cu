@@ -39,7 +39,8 @@ KERNEL(Arguments p) {
   int g = threadIdx.x / 4, t = threadIdx.x % 4;  // as in mma.cuh
   i64 top = (blockIdx.x * i64(blockDim.z) + threadIdx.z) * GROUP_ROWS;
   // The grid is for the largest sizes that the plan serves.
-  if (blockIdx.y >= extent.batches || blockIdx.x * i64(blockDim.z) * GROUP_ROWS >= tall_rows) return;
+  if (blockIdx.y >= extent.batches || blockIdx.x * i64(blockDim.z) * GROUP_ROWS >= tall_rows)
+    return;
   Row origin(extent, blockIdx.y, 0);
 
   // Rows past the end repeat the last one, and their sums are dropped.
