@@ -85,7 +85,9 @@ def test_100_000_shapes(backend):
 
     def step(index):
         for k, n in new_layers[index::20].tolist():
-            y = call(16 * (index + 2), k, n)  # new rows too, or most would share a plan
+            # With one row count most would share a plan. Every round draws from the same counts,
+            # so that later plans are no larger than those that they evict.
+            y = call(int(rng.integers(9, 352)), k, n)
         assert_equal(y[-1], k + 1)
         for m, k in new_rows[index::20].tolist():
             y = call(m, k, 32)
