@@ -62,7 +62,8 @@ def _tuning(options: Options, target: Target | None, problems: list[str]) -> dic
     if store.path is None:
         return None
     with warnings.catch_warnings(record=True, action="always") as complaints:
-        has_choices = bool(target and store.keys(section_of(target, options)))
+        # With no GPU no section applies, but the file is still read, to report any damage.
+        has_choices = bool(store.keys(section_of(target, options) if target else ""))
     problems += (str(complaint.message) for complaint in complaints or ())
     return {"path": str(store.path), "has_choices_for_here": has_choices}
 
