@@ -145,12 +145,6 @@ def test_a_tuned_choice_insists_on_our_kernel_only_where_there_is_one():
     assert plan_matmul(row, matrix.T, choose=SKINNY).backend == "cublaslt"
 
 
-def test_a_large_half_precision_weight_is_left_to_the_library_where_memory_is_faster():
-    h200 = HOPPER._replace(peak_bytes_per_us=4.8e6)
-    plans = (plan_linear(1, 4096, 4096, script=Script(target=each)) for each in (HOPPER, h200))
-    assert [plan.backend for plan in plans] == ["skinny", "cublaslt"]
-
-
 @pytest.mark.parametrize(("k", "parts", "is_kept"), [(128, 264, False), (8192, 16, True)])
 def test_a_split_that_costs_more_than_it_saves_is_passed_over(k, parts, is_kept):
     script = Script(lambda gemm: [split(parts, 55) if gemm.reduction_mask else Algorithm(55)])

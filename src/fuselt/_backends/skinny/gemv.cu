@@ -31,7 +31,8 @@ __forceinline__ void accumulate(Accumulator (&sums)[N], const Terms (&few)[FEW_L
   }
 }
 
-KERNEL(Arguments p) {
+// Left alone, the compiler may take a few more registers than four blocks can have.
+KERNEL(Arguments p, ALIGNED && TILES == 1 && FEW_LOADS == 1 ? 4 : 0) {
   __shared__ Accumulator partial[THREADS / 32][TILES][FEW][8];
   const Extent& extent = p.extent;
   i64 tall_rows = TALL_IS_A ? extent.rows : extent.columns;
@@ -63,40 +64,40 @@ KERNEL(Arguments p) {
   wait_for_previous_kernel();
 
   Accumulator sums[TILES][is_half<Source> ? 4 : FEW] = {};
-  for (i64 start = threadIdx.y * UNROLL * K_STEP; start < p.k;
+  for (int start = threadIdx.y * UNROLL * K_STEP, terms = p.k; start < terms;
        start += blockDim.y * UNROLL * K_STEP) {
     PendingLoad<Source, VECTOR_WIDTH, ALIGNED, Caching::BYPASS_L1> loads[UNROLL][TILES];
     PendingLoad<Source, VECTOR_WIDTH> few_loads[UNROLL][FEW_LOADS];
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
-      i64 k = start + step * K_STEP + t * VECTOR_WIDTH;
+      int k = start + step * K_STEP + t * VECTOR_WIDTH;
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile)
-        if (k < p.k) loads[step][tile] = {p.tall, tall_row(tile), k, p.k};
+        if (k < terms) loads[step][tile] = {p.tall, tall_row(tile), k, terms};
     }
     if constexpr (LOADS_FEW_EARLY) {
 #pragma unroll
       for (int step = 0; step < UNROLL; ++step) {
-        i64 k = start + step * K_STEP + t * VECTOR_WIDTH;
+        int k = start + step * K_STEP + t * VECTOR_WIDTH;
 #pragma unroll
         for (int i = 0; i < FEW_LOADS; ++i)
-          if (k < p.k) few_loads[step][i] = {p.few, few_row(i), k, p.k};
+          if (k < terms) few_loads[step][i] = {p.few, few_row(i), k, terms};
       }
       __syncwarp();  // keeps the compiler from sinking the loads to their uses
     }
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
-      i64 k = start + step * K_STEP + t * VECTOR_WIDTH;
+      int k = start + step * K_STEP + t * VECTOR_WIDTH;
       Terms few[FEW_LOADS] = {};
 #pragma unroll
       for (int i = 0; i < FEW_LOADS; ++i)
-        if (k < p.k)
+        if (k < terms)
           few[i] = LOADS_FEW_EARLY ? few_loads[step][i].values()
-                                   : read<Source, VECTOR_WIDTH>(p.few, few_row(i), k, p.k);
+                                   : read<Source, VECTOR_WIDTH>(p.few, few_row(i), k, terms);
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile) {
         Terms tall = {};
-        if (k < p.k) tall = loads[step][tile].values();
+        if (k < terms) tall = loads[step][tile].values();
         accumulate(sums[tile], few, tall);
       }
     }

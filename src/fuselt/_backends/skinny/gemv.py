@@ -17,12 +17,12 @@ from fuselt._problem.views import VECTOR_BYTES, View
 
 _WARPS = THREADS // 32
 _UNROLL = 4  # loads that a lane has in flight for each tile
-_WARPS_PER_SM, _ROOMY_WARPS_PER_SM = 32, 24  # what the registers allow; that less one block
+_WARPS_PER_SM = 32  # what the registers allow
 _LEAST_TALL_ROWS = 512  # below this, to share a long sum among blocks spreads the work better
 _LEAST_UNALIGNED = 1 << 21  # elements, which repay the longer code that shifts vectors
 _LONG_ROW_BYTES = 256  # shorter rows leave most of a warp's loads unused
-_MOST_BYTES_PER_CLOCK, _LARGE_BYTES = 16, 16 << 20  # for each multiprocessor; of the tall matrix
 _LEAST_HALF_TERMS = 512
+_MOST_TERMS = 1 << 30  # the kernel counts them in 32 bits
 
 
 class _Sides(NamedTuple):
@@ -45,6 +45,7 @@ def supports(context: Context, problem: Problem) -> bool:
     return (
         _Sides.of(problem).few_rows <= (16 if problem.dtype in HALVES else 8)
         and upper(problem.batches) <= MAX_GRID
+        and upper(problem.k) <= _MOST_TERMS
         and may_split(context.options)
         and problem.a.has_contiguous_rows
         and problem.b.has_contiguous_rows
@@ -65,14 +66,11 @@ def wins(context: Context, problem: Problem) -> bool:
         return False
     target, warps = context.target, _WARPS * ceil_div(tall_rows, 8)
     is_one_wave = warps <= _WARPS_PER_SM * target.multiprocessors
-    has_fast_memory = target.peak_bytes_per_us / target.clocks_per_us > _MOST_BYTES_PER_CLOCK
-    is_large = sides.tall.max_bytes >= _LARGE_BYTES
-    # In a full wave the next launch cannot start early, which only slow memory hides.
-    has_room = warps <= _ROOMY_WARPS_PER_SM * target.multiprocessors
-    keeps_up = has_room or (is_one_wave and is_large and not has_fast_memory)
-    has_long_rows = k * itemsize >= _LONG_ROW_BYTES
-    beats_direct = keeps_up if is_aligned else tall_rows * k >= _LEAST_UNALIGNED
-    if not (is_half and has_long_rows and beats_direct) and direct_offers(context, problem):
+    if is_half:
+        beats_direct = is_one_wave if is_aligned else tall_rows * k >= _LEAST_UNALIGNED
+    else:
+        beats_direct = is_aligned and sides.tall.max_bytes > target.l2_bytes
+    if not (k * itemsize >= _LONG_ROW_BYTES and beats_direct) and direct_offers(context, problem):
         return False
     if problem.batch_shape or tall_rows < max(_LEAST_TALL_ROWS, k // 8):
         # One round of loads is then the whole time. On a short half-precision sum others match it.
@@ -81,8 +79,8 @@ def wins(context: Context, problem: Problem) -> bool:
             is_aligned and is_one_wave and is_one_round and (not is_half or k >= _LEAST_HALF_TERMS)
         )
     if target.capability == (9, 0) and all_aligned([problem.a, problem.b, problem.out], 8):
-        return keeps_up or not is_half  # `hopper` has the whole epilogue too
-    return not is_half or keeps_up or not library_is_at_its_best(problem)
+        return is_one_wave or not is_half  # `hopper` has the whole epilogue too
+    return not is_half or is_one_wave or not library_is_at_its_best(problem)
 
 
 def emit(builder: Builder, problem: Problem) -> None:
