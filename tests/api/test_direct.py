@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fuselt
+from fuselt._backends.direct import DirectConfig
 from support import (
     LAYOUTS,
     REAL,
@@ -65,6 +66,14 @@ def test_each_way_to_share_the_work_in_each_order(dtype, kind):
     with taking(on_direct):
         for a, b in itertools.product(["c", "transposed"], repeat=2):
             check_matmul(GPU, *operands(kind, dtype), layouts={"a": a, "b": b, "out": "c"})
+
+
+@each("size", [(4, 2001, 77), (37, 1000, 6), (13, 72, 250)])
+def test_rows_that_each_take_the_tile_of_one_row(follow, size):  # noqa: F811
+    follow({"direct": DirectConfig(by_rows=True)})
+    with taking(on_direct):
+        for x, weight in itertools.product(["c", "transposed"], repeat=2):
+            check_linear(GPU, *layer(*size, float16), layouts={"x": x, "weight": weight})
 
 
 @pytest.mark.usefixtures("direct")

@@ -22,3 +22,23 @@ def test_a_batch_is_folded_where_a_pass_follows_the_library_anyway():
     shapes = [(32, 2, 1023), (1023, 250), (2, 250)]
     a, b, c = (array(*shape, dtype=complex128) for shape in shapes)
     assert "folds the batch" in " ".join(plan_matmul(a, b, c=c, failed=["direct"]).reasons)
+
+
+@each("size", [(4, 2001, 77), (2, 4096, 3), (6, 1501, 120)])
+def test_a_few_rows_of_a_small_half_precision_layer_take_the_tile_of_one_row(size):
+    m, k, n = size
+    arrays = {"weight": array(k, n).T} if k % 8 else {}
+    step = plan_linear(m, k, n, arrays=arrays).steps[0]
+    assert (step.kernel.name, dict(step.kernel.constants)["TILE_M"]) == ("direct", 1)
+
+
+@each("name", ["x", "weight"])
+def test_an_aligned_half_precision_layer_in_column_order_is_left_to_hopper(name):
+    arrays = {name: array(256, 256).T}
+    assert plan_linear(256, 256, 256, activation="silu", arrays=arrays).backend == "hopper"
+
+
+@each("n", [4096, 14336])
+def test_one_row_by_a_weight_that_outgrows_l2_is_streamed_by_another_backend(n):
+    assert names(plan_linear(1, 4096, n, float32)) == ["gemv"]
+    assert plan_linear(1, 14336, n, bfloat16).backend != "direct"

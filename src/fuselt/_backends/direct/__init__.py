@@ -20,26 +20,36 @@ from fuselt._plan.kernels import THREADS, all_aligned
 from fuselt._plan.precision import sum_type
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import upper
+from fuselt._problem.views import View
 
 _MOST_ELEMENTS = 2**31 - THREADS  # of the result, whose tiles the kernels count in 32 bits
 _MOST_SHORT_SIDE = 256  # past this, direct.cu loads the same elements far too often
 _CLEAR_WIN = 0.95  # of the rival's time, since both estimates are rough
 _BRIEF_US = 10.0
 _TUNED_CONFIGS = 3
-# All the row counts of a half-precision layer should compile few kernels, beside `hopper`'s.
 _LAYER_TILE, _SHORT_K_TILE, _SHORT_K = "16x32/8", "32x32/4", 64
-_MOST_NARROW_COLUMNS = 64
+_MOST_NARROW_COLUMNS, _MOST_SINGLE_ROWS = 64, 64
+_LEAST_COLUMN_ORDER_ROWS = 32  # `hopper` is slow to gather shorter runs of memory
 
 
 class DirectConfig(NamedTuple):
-    """A tile of tiled.cu's, or None for direct.cu."""
+    """A tile of tiled.cu's, or None for direct.cu. That may take each row as it would take one."""
 
     tile: str | None = None
+    by_rows: bool = False
 
 
 def _is_half_layer_on_hopper(context: Context, problem: Problem) -> bool:
-    is_layer = not problem.batch_shape and min(problem.max_mnk[:2]) > 1
+    is_cached_gemv = min(problem.max_mnk[:2]) == 1 and (
+        problem.b.max_bytes <= context.target.l2_bytes
+    )
+    is_layer = not (problem.batch_shape or is_cached_gemv)
     return is_layer and problem.dtype in HALVES and context.target.capability == (9, 0)
+
+
+def _is_aligned_either_way(view: View) -> bool:
+    is_wide = upper(view.shape[-2]) >= _LEAST_COLUMN_ORDER_ROWS
+    return all_aligned([view], 8) or (is_wide and all_aligned([view.transposed()], 8))
 
 
 def _estimates(context: Context, problem: Problem) -> dict[DirectConfig, float]:
@@ -49,6 +59,24 @@ def _estimates(context: Context, problem: Problem) -> dict[DirectConfig, float]:
     if min(problem.max_mnk) <= _MOST_SHORT_SIDE and not problem.epilogue.reduction:
         times[DirectConfig()] = direct_us(target, problem, tiling_of(context, problem))
     return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def _layer_estimates(context: Context, problem: Problem) -> dict[DirectConfig, float]:
+    """Return the same for a half-precision layer, all of whose row counts should share few kernels.
+
+    On aligned matrices `hopper` is about as fast, with tiles that other row counts need anyway.
+    """
+    (m, _, k), is_narrow = problem.max_mnk, upper(problem.n) <= _MOST_NARROW_COLUMNS
+    is_aligned = all(map(_is_aligned_either_way, (problem.a, problem.b)))
+    if is_narrow and not is_aligned:
+        return _estimates(context, problem)
+    tile = DirectConfig(_SHORT_K_TILE if k <= _SHORT_K else _LAYER_TILE)
+    times = {} if is_aligned else _estimates(context, problem)
+    times = {each: us for each, us in times.items() if each == tile}
+    if m <= _MOST_SINGLE_ROWS and (is_narrow or not is_aligned) and not problem.epilogue.reduction:
+        tiling = tiling_of(context, problem, by_rows=True)
+        times[DirectConfig(by_rows=True)] = direct_us(context.target, problem, tiling)
+    return times
 
 
 class Direct(Backend):
@@ -78,16 +106,14 @@ class Direct(Backend):
         return None
 
     def propose(self, context: Context, problem: Problem) -> DirectConfig | None:
-        is_half_layer = _is_half_layer_on_hopper(context, problem)
-        if is_half_layer and all_aligned([problem.a, problem.b], 8):
-            return None  # `hopper` is about as fast, with tiles that other row counts need anyway
-        bar, estimates = _CLEAR_WIN * rival_us(context, problem), _estimates(context, problem)
+        estimate = _layer_estimates if _is_half_layer_on_hopper(context, problem) else _estimates
+        if not (estimates := estimate(context, problem)):
+            return None
+        bar = _CLEAR_WIN * rival_us(context, problem)
         if context.options.sm_carveout:  # its grids cannot shrink
             bar = min(bar, _BRIEF_US)
-        if is_half_layer and upper(problem.n) > _MOST_NARROW_COLUMNS:
-            tile = _SHORT_K_TILE if upper(problem.k) <= _SHORT_K else _LAYER_TILE
-            estimates = {each: us for each, us in estimates.items() if each.tile == tile}
-        return next((each for each, us in estimates.items() if us < bar), None)
+        best = min(estimates, key=estimates.__getitem__)
+        return best if estimates[best] < bar else None
 
     def candidates(self, context: Context, problem: Problem) -> Iterator[DirectConfig]:
         """Yield the likeliest, unless they are far behind the rival."""
@@ -106,5 +132,5 @@ class Direct(Backend):
         if tile in tiled.tiles_for(context, problem):
             tiled.add_launch(builder, problem, tile, tiled_us(target, problem, tile))
         else:
-            tiling = tiling_of(context, problem)
+            tiling = tiling_of(context, problem, by_rows=config.by_rows)
             add_launches(builder, problem, tiling, direct_us(target, problem, tiling))

@@ -9,7 +9,7 @@ from fuselt._backends.direct.tiled import (
     panels_of,
     vector_width_of,
 )
-from fuselt._dtypes import COMPLEX64, FLOAT32, HALVES
+from fuselt._dtypes import COMPLEX64, COMPLEX128, FLOAT32, HALVES
 from fuselt._plan.estimates import activation_work, arithmetic_us, memory_us, overlapped
 from fuselt._plan.kernels import THREADS
 from fuselt._plan.target import Target
@@ -17,6 +17,7 @@ from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div
 
 _SM_SHARED_BYTES = 227 << 10
+_COMPLEX128_SLOWDOWN = 1.25  # the median of its times over the fit
 
 
 class Amounts(NamedTuple):
@@ -100,4 +101,5 @@ def total_us(us: Amounts) -> float:
 def tiled_us(target: Target, problem: Problem, tile: Tile) -> float:
     """Return the time of the launch."""
     amounts = amounts_of(target, problem, tile)
-    return total_us(Amounts(*(amount * price for amount, price in zip(amounts, _US, strict=True))))
+    us = total_us(Amounts(*(amount * price for amount, price in zip(amounts, _US, strict=True))))
+    return us * (_COMPLEX128_SLOWDOWN if problem.dtype == COMPLEX128 else 1)

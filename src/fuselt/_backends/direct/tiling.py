@@ -18,7 +18,7 @@ _TINY_MATRIX, _TINY_K = 64, 16
 _SHORT_SUM_BYTES = 64  # one thread reads this much of a row as well as several would
 _LINE_BYTES = 128
 _NEAR_BYTES = 32  # with terms this close, lanes along K read neighbouring memory in either order
-_LEAST_ITEMS = 8  # in a block, if it is they that read neighbouring elements
+_LEAST_ITEMS, _SECTOR_BYTES = 8, 32  # in a block, if it is they that read neighbouring elements
 _MOST_WARPS = 64  # blockDim.z
 _ROUNDS_PER_LAUNCH = 6  # a second launch takes as long as this many trips to memory
 
@@ -62,12 +62,12 @@ def load_width(view: View, length: Size) -> int:
     return math.gcd(view.alignment() // itemsize or 1, divisor(length))
 
 
-def _sides(context: Context, problem: Problem, few: int, down: int) -> list[int]:
+def _sides(context: Context, problem: Problem, elements: int, few: int, down: int) -> list[int]:
     """Return the tile's sides in the matrix that has `few` rows, and in the tall one.
 
-    One load can take a term of `down` tall rows.
+    The result has that many `elements`. One load can take a term of `down` tall rows.
     """
-    threads = problem.out.max_elements * max(1, upper(problem.k) // _TERMS_PER_SLICE)
+    threads = elements * max(1, upper(problem.k) // _TERMS_PER_SLICE)
     most = min(
         _SUM_BYTES // problem.accumulator.itemsize // problem.activation.branches,
         threads // (_TILED_THREADS_PER_SM * context.target.multiprocessors),
@@ -91,7 +91,8 @@ def _slices(
     if along_k:
         least, most = min(_LINE_BYTES // load_bytes, 32, floor_power(loads // 2)), THREADS
     else:
-        least, most = 1, min(THREADS // min(ceil_power(items), _LEAST_ITEMS), _MOST_WARPS)
+        together = min(ceil_power(items), _LEAST_ITEMS, ceil_div(_SECTOR_BYTES, load_bytes))
+        least, most = 1, min(THREADS // together, _MOST_WARPS)
     slices = min(max(floor_power(wanted), least), most, ceil_power(ceil_div(loads, unroll)))
     lanes, rounds = min(slices, 32) if along_k else 1, loads // (slices * unroll)
     has_parts = rounds > _ROUNDS_PER_LAUNCH and not context.saves_memory
@@ -99,8 +100,8 @@ def _slices(
     return lanes, slices // lanes, max(1, parts)
 
 
-def tiling_of(context: Context, problem: Problem) -> Tiling:
-    """Choose the tile, and how K is shared out."""
+def tiling_of(context: Context, problem: Problem, *, by_rows: bool = False) -> Tiling:
+    """Choose the tile, and how K is shared out. `by_rows` takes the tile that one row would."""
     (m, _, k), columns, itemsize = problem.max_mnk, problem.out.shape[-1], problem.dtype.itemsize
     n = upper(columns)
     matrices = (problem.a, problem.b)
@@ -108,8 +109,9 @@ def tiling_of(context: Context, problem: Problem) -> Tiling:
         load_width(problem.a.transposed(), problem.m),
         load_width(problem.b.transposed(), columns),
     ]
-    tall_is_a = m > n
-    sides = _sides(context, problem, min(m, n), downs[not tall_is_a])[:: -1 if tall_is_a else 1]
+    tall_is_a = m > n and not by_rows
+    elements, few = (n, 1) if by_rows else (problem.out.max_elements, min(m, n))
+    sides = _sides(context, problem, elements, few, downs[not tall_is_a])[:: -1 if tall_is_a else 1]
     tall = matrices[not tall_is_a]
     along_k = not tall.is_column_major or abs(tall.max_strides[-1]) <= _NEAR_BYTES
 
@@ -126,7 +128,8 @@ def tiling_of(context: Context, problem: Problem) -> Tiling:
     items = upper(problem.batches) * ceil_div(m, a.rows) * ceil_div(n, b.rows)
     shares = (1, 1, 1)
     if may_split(context.options) and k * itemsize > _SHORT_SUM_BYTES:
-        shares = _slices(context, items, loads, depth * itemsize, unroll, along_k=along_k)
+        load_bytes = itemsize * (depth if along_k else 1)
+        shares = _slices(context, items, loads, load_bytes, unroll, along_k=along_k)
     # Neighbours share the tall matrix's rows if lanes run along those, and else read across them.
     goes_down = not tall_is_a and shares[0] > 1 if along_k else tall_is_a
     return Tiling(a, b, goes_down, depth, unroll, items, *shares)
