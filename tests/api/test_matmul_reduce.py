@@ -37,6 +37,7 @@ from support.formulas import (
     assert_reduced,
     assert_reduces,
     check_reduce,
+    hard_rows,
     sums_of,
 )
 
@@ -219,32 +220,6 @@ def test_nothing_is_rounded_to_a_half_type(backend):
         fuselt.matmul_reduce(x, weight.T, "max", bias=held), exact.max(-1).astype(float32)
     )
     assert same_bits(fuselt.matmul_reduce(x, weight.T, "argmax", bias=held), exact.argmax(-1))
-
-
-def hard_rows(n=2101):
-    """Return rows of ties, zeros, infinities and NaN, within tiles and groups and across them."""
-    rng, inf, nan = np.random.default_rng(0), np.inf, np.nan
-    places = [(0, 1), (1, 2), (7, 8), (9, 16), (63, 64), (70, 300), (1023, 1024), (1030, 2050)]
-    places += [(n - 2, n - 1), (5, n - 1)]
-    rows = [np.full(n, value) for value in (0.0, -0.0, 3.0, inf, -inf, nan, -1000.0, 1000.0)]
-    for first, second in places:
-        for sign in (1, -1):
-            for rest, pair in [
-                (rng.integers(-4, 5, n), (9, 9)),
-                (-rng.integers(1, 5, n), (-0.0, 0.0)),
-                (-rng.integers(1, 5, n), (0.0, -0.0)),
-                (rng.integers(-4, 5, n), (nan, nan)),
-                (rng.integers(-4, 5, n), (inf, nan)),
-                (rng.integers(-4, 5, n), (nan, inf)),
-                (rng.integers(-4, 5, n), (inf, inf)),
-                (rng.integers(-4, 5, n), (inf, -inf)),
-                (np.full(n, -inf), (-inf, -1000)),
-                (np.full(n, -1000), (1000, 999)),
-            ]:
-                row = rest.astype(float64)
-                row[[first, second]] = pair
-                rows.append(sign * row)
-    return np.array(rows)
 
 
 def check_hard_rows(backend, dtype, reduction):

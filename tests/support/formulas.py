@@ -404,3 +404,29 @@ def draw_use(random, shape, dtypes, *, gated=False):
     namespace = {"np": np, "special": special}
     exec(source, namespace)
     return Use(namespace["drawn"], gated=gated, **values)
+
+
+def hard_rows(n=2101):
+    """Return rows of ties, zeros, infinities and NaN, within tiles and groups and across them."""
+    rng, inf, nan = np.random.default_rng(0), np.inf, np.nan
+    places = [(0, 1), (1, 2), (7, 8), (9, 16), (63, 64), (70, 300), (1023, 1024), (1030, 2050)]
+    places += [(n - 2, n - 1), (5, n - 1)]
+    rows = [np.full(n, value) for value in (0.0, -0.0, 3.0, inf, -inf, nan, -1000.0, 1000.0)]
+    for first, second in places:
+        for sign in (1, -1):
+            for rest, pair in [
+                (rng.integers(-4, 5, n), (9, 9)),
+                (-rng.integers(1, 5, n), (-0.0, 0.0)),
+                (-rng.integers(1, 5, n), (0.0, -0.0)),
+                (rng.integers(-4, 5, n), (nan, nan)),
+                (rng.integers(-4, 5, n), (inf, nan)),
+                (rng.integers(-4, 5, n), (nan, inf)),
+                (rng.integers(-4, 5, n), (inf, inf)),
+                (rng.integers(-4, 5, n), (inf, -inf)),
+                (np.full(n, -inf), (-inf, -1000)),
+                (np.full(n, -1000), (1000, 999)),
+            ]:
+                row = rest.astype(float64)
+                row[[first, second]] = pair
+                rows.append(sign * row)
+    return np.array(rows)

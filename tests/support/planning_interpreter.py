@@ -352,7 +352,8 @@ class _Kernel:
         self.tiled()
 
     def hopper_reduce(self):
-        assert self.p.partials.width * self.activation.branches == self.k.TILE_N
+        tiles, rest = divmod(self.p.partials.width * self.activation.branches, self.k.TILE_N)
+        assert (tiles > 1, rest, self.p.span_columns) == (self.k.SWEEPS, 0, self.p.partials.width)
         self.hopper()
 
     def sum_parts(self):

@@ -19,6 +19,12 @@ __forceinline__ auto as_tree(Leaf leaf, Join join) {
   }
 }
 
+// Return the least number that is greater. Infinity stays.
+__forceinline__ float next_up(float x) { return fmaxf(__fadd_ru(x, 0x1p-149f), -0x1.fffffep127f); }
+__forceinline__ double next_up(double x) {
+  return fmax(__dadd_ru(x, 0x1p-1074), -0x1.fffffffffffffp1023);
+}
+
 template <class Index, class T = Work>
 struct Partial {
   T value;      // for logsumexp, the maximum
@@ -38,20 +44,18 @@ struct Partial {
     return value == value && !(SEEKS_MAX ? other <= value : other >= value);
   }
 
-  // Return the first place of a value that is there. The matches are summed as the digits of a
-  // float in base 4, whose exponent then tells the first: selects would share the comparisons'
-  // pipe.
+  // Return the first place of the best element, unless that is `neutral()`. The matches are summed
+  // as the digits of a float in base 4, whose exponent then tells the first: selects would share
+  // the comparisons' pipe, and a branch for NaN would keep several rows from overlapping.
   template <int N>
-  static __forceinline__ int find(const Vector<T, N>& elements, T wanted) {
+  static __forceinline__ int find(const Vector<T, N>& elements, T best) {
     static_assert(N <= 64);
-    auto digits = [&](auto matches) {
-      return as_tree<0, N>([&](int i) { return float(matches(elements.at[i])); },
-                           [](float high, float low, int places) {
-                             return fmaf(high, __int_as_float(127 + 2 * places << 23), low);
-                           });
-    };
-    float sum = wanted == wanted ? digits([&](T element) { return element == wanted; })
-                                 : digits([](T element) { return element != element; });
+    auto flipped = [](T x) { return SEEKS_MAX ? -x : x; };
+    T bound = best == best ? next_up(flipped(best)) : flipped(-neutral());
+    float sum = as_tree<0, N>([&](int i) { return float(!(flipped(elements.at[i]) >= bound)); },
+                              [](float high, float low, int places) {
+                                return fmaf(high, __int_as_float(127 + 2 * places << 23), low);
+                              });
     return N - 1 - ((__float_as_int(sum) >> 23) - 127 >> 1);
   }
 

@@ -83,6 +83,7 @@ def estimate_us(job: Job, schedule: Schedule) -> float:
     clock, memory = job.target.clock_mhz, memory_us(job) / _MEMORY_EFFICIENCY
     memory *= _ADDEND_SLOWDOWN**job.matrix_addends
     partials = job.reduces * job.tiles(schedule) * schedule.tile.m * _PARTIAL_TRAFFIC
+    partials //= job.span_tiles(schedule.tile)
     return (
         partials / job.target.bytes_per_us
         + _LAUNCH / clock

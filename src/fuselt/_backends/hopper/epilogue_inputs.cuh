@@ -1,13 +1,13 @@
 // The epilogue's inputs, as fragments. Most are loaded before the product, which hides the wait.
 //
-// ROW_VECTORS has a bit for each operand whose rows are all the same, such as a bias. ALIGNED
-// speaks of the inputs that vary both ways. With HOLDS_ADDEND there is just one of those, aligned
-// and of a half type.
+// ROW_VECTORS has a bit for each operand whose rows are all the same, such as a bias. With
+// ROW_VECTORS_ALIGNED those are aligned pairs of elements. ALIGNED speaks of the inputs that vary
+// both ways. With HOLDS_ADDEND there is just one of those, aligned and of a half type.
 
 #include "patch.cuh"
 #include "staging.cuh"
 
-constexpr int SPANS = (RESULT_N + 63) / 64;  // of 64 columns
+constexpr int STRIPS = (RESULT_N + 63) / 64;  // of 64 columns
 
 // The type in which the epilogue takes an operand.
 template <OperandName OPERAND>
@@ -18,14 +18,14 @@ constexpr bool is_row_vector = ROW_VECTORS >> int(OPERAND) & 1;
 
 // What a lane holds of a tile's inputs, in the order that is best to load. It shuffles them later.
 struct HeldInputs {
-  Vector<Result, 2> addend_vectors[OPERANDS][BRANCHES][SPANS];  // two columns of every 64
-  Vector<Work, 2> other_vectors[OPERANDS][BRANCHES][SPANS];
+  Vector<Result, 2> addend_vectors[OPERANDS][BRANCHES][STRIPS];  // two columns of every 64
+  Vector<Work, 2> other_vectors[OPERANDS][BRANCHES][STRIPS];
   Work per_row[OPERANDS][SLABS][2];
   Vector<u32, 4> addend[BRANCHES][SLABS][2][RESULT_N / 32];  // eight of every 32, in two rows
 };
 
 template <OperandName OPERAND, class Held>
-__forceinline__ auto& spans_of(Held& held, int branch) {
+__forceinline__ auto& strips_of(Held& held, int branch) {
   if constexpr (is_addend<OPERAND>) return held.addend_vectors[int(OPERAND)][branch];
   else return held.other_vectors[int(OPERAND)][branch];
 }
@@ -65,14 +65,26 @@ struct Prefetcher {
         T value = first.fetch<T, 1>(matrix, 0, i / 2 * SLAB + i % 2 * 8 + lane() / 4, 0).at[0];
         held.per_row[int(OPERAND)][i / 2][i % 2] = convert<Work>(convert<Taken<OPERAND>>(value));
       }
+    } else if constexpr (is_row_vector<OPERAND> && ROW_VECTORS_ALIGNED) {
+      // To pack two loads in a register would be to wait for them, and delay the product.
+      struct alignas(2 * sizeof(T)) Pair {
+        Vector<T, 2> values;
+      };
+      int last = (int(first.extent.columns) - first.tile.column) / 2 - 1;
+      auto pairs = reinterpret_cast<const Pair*>(first.address(matrix, branch, 0, 0));
+#pragma unroll
+      for (int i = 0; i < STRIPS; ++i) {
+        Pair pair = pairs[min(i * 32 + lane(), last)];
+        strips_of<OPERAND>(held, branch)[i] = convert_all<Taken<OPERAND>>(pair.values);
+      }
     } else if constexpr (is_row_vector<OPERAND>) {
       int last = int(first.extent.columns) - 1 - first.tile.column;
       const char* start = first.address(matrix, branch, 0, 0);
 #pragma unroll
-      for (int i = 0; i < 2 * SPANS; ++i) {
+      for (int i = 0; i < 2 * STRIPS; ++i) {
         u32 column = min(i / 2 * 64 + 2 * lane() + i % 2, last);
         const char* from = start + column * matrix.column_stride;
-        spans_of<OPERAND>(held, branch)[i / 2].at[i % 2] =
+        strips_of<OPERAND>(held, branch)[i / 2].at[i % 2] =
             convert<Taken<OPERAND>>(*reinterpret_cast<const T*>(from));
       }
     } else if constexpr (HOLDS_ADDEND) {
@@ -121,8 +133,8 @@ __forceinline__ auto load_fragment(const Patch& patch, const HeldInputs& held, c
         Element value = convert<Element>(held.per_row[int(OPERAND)][patch.down / SLAB][half]);
         pairs[j][half] = {value, value};
       } else if constexpr (is_row_vector<OPERAND>) {
-        const auto& span = spans_of<OPERAND>(held, branch)[in_tile / 64];
-        pairs[j][half] = half ? pairs[j][0] : shuffled(span, in_tile % 64 / 2 + t);
+        const auto& strip = strips_of<OPERAND>(held, branch)[in_tile / 64];
+        pairs[j][half] = half ? pairs[j][0] : shuffled(strip, in_tile % 64 / 2 + t);
       } else if constexpr (HOLDS_ADDEND) {
         if (j % 4 != 0) continue;
         Vector<u32, 4> words = held.addend[branch][patch.down / SLAB][half][in_tile / 32];

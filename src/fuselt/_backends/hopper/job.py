@@ -14,6 +14,7 @@ from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, divisor, round_up, upper
 
 _BAND_ROWS = 2048  # about as many as a wave of tiles has columns
+_LEAST_SPANS_DOWN, _LEAST_WAVES = 8, 16  # so that the last, which is not full, costs little
 _MOST_UNROLLED_GELUS = 600  # in one thread's epilogue, before it outgrows the instruction cache
 
 
@@ -125,6 +126,17 @@ class Job(NamedTuple):
         """Return the size of the grid."""
         most = self.multiprocessors - self.multiprocessors % schedule.cluster
         return min(self.tiles(schedule), most)
+
+    def span_tiles(self, tile: Tile) -> int:
+        """Return how many tiles a reduction takes along its rows before it merges and stores."""
+        rows = 2 * tile.m  # see scheduler.cuh
+        stays_in_l2 = rows * self.k_bytes * self.multiprocessors <= self.target.l2_bytes // 2
+        if not (self.reduces and stays_in_l2) or self.m < _LEAST_SPANS_DOWN * rows:
+            return 1
+        across = ceil_div(self.n, tile.n)
+        tiles = self.batches * ceil_div(self.m, rows) * across
+        most = max(1, tiles // (_LEAST_WAVES * self.multiprocessors))
+        return ceil_div(across, ceil_div(across, most))
 
     def band_height(self, tile: Tile) -> int:
         """Return how many tiles the blocks go down before they move right."""

@@ -52,7 +52,8 @@ def add_launch(builder: Builder, problem: Problem, job: Job, schedule: Schedule)
     if not problem.epilogue.reduction:
         _add_kernel(builder, problem, job, schedule, None)
         return
-    with reduced_in_groups(builder, problem.epilogue, schedule.tile.n // job.branches) as groups:
+    width = job.span_tiles(schedule.tile) * schedule.tile.n // job.branches
+    with reduced_in_groups(builder, problem.epilogue, width) as groups:
         _add_kernel(builder, problem, job, schedule, groups)
 
 
@@ -86,6 +87,7 @@ def _add_kernel(
             "TILE_M": tile.m,
             "TILE_N": tile.n,
             "PINGPONG": tile.is_pingpong,
+            "SWEEPS": job.span_tiles(tile) > 1,
             "STAGES": memory.stages,
             "PATCH_COLUMNS": patch_columns,
             "PATCH_BUFFERS": memory.patch_buffers,
@@ -97,6 +99,7 @@ def _add_kernel(
             "HOLDS_ADDEND": job.holds_addend,
             "OPERANDS": len(names),
             "ROW_VECTORS": sum(1 << index for index, name in enumerate(names) if name in vectors),
+            "ROW_VECTORS_ALIGNED": all_aligned(vectors.values(), 2 * job.branches),
             **(groups.constants if groups else {}),
         },
         arguments={
@@ -106,6 +109,7 @@ def _add_kernel(
             "k": problem.k,
             "stage_bytes": (a_rows + tile.n) * SWIZZLE_BYTES,
             "keeps_tiles_apart": int(reads_out or groups is not None),
+            "span_columns": groups.width if groups else 0,
             "band_height": job.band_height(tile),
             **(groups.arguments() if groups else {}),
         },

@@ -1,4 +1,4 @@
-// A persistent product on Hopper's tensor cores, for the epilogue that is included before it.
+// A persistent product on Hopper's tensor cores, for the `TileEpilogue` that is included before it.
 //
 // One producer thread has TMA copy slices of `a` and `b` into a ring of stages in shared memory.
 // Two consumer warpgroups multiply them with wgmma. Under PINGPONG they take alternate tiles, so
@@ -44,27 +44,28 @@ __forceinline__ void load_stage(const Arguments& p, const Tile& tile, int k, int
 
 // With small tiles this loop sets the pace, so it has a version for each size of cluster.
 template <int CLUSTER>
-__forceinline__ void produce(const Arguments& p, const Scheduler& scheduler, Tile tile) {
+__forceinline__ void produce(const Arguments& p, const Scheduler& scheduler, Tile first) {
   int rank = CLUSTER > 1 ? cluster_rank() : 0;
   Ring ring(0);
   wait_for_previous_kernel();
-  for (int turn = 0; scheduler.has_turn(turn); tile = scheduler.tile(++turn)) {
+  for (int span = 0; scheduler.has_span(span); first = scheduler.first_tile(++span))
 #pragma unroll 1
-    for (int k = 0; k < int(p.k); k += TILE_K, ring.advance()) {
-      ring.wait_until_empty();
-      ring.expect_bytes(p.stage_bytes);
-      load_stage<CLUSTER>(p, tile, k, rank, ring);
-    }
-  }
+    for (int i = 0; i < SPAN_HEIGHT * scheduler.tiles_across(p, first); ++i)
+#pragma unroll 1
+      for (int k = 0; k < int(p.k); k += TILE_K, ring.advance()) {
+        ring.wait_until_empty();
+        ring.expect_bytes(p.stage_bytes);
+        load_stage<CLUSTER>(p, first.moved(i % SPAN_HEIGHT, i / SPAN_HEIGHT), k, rank, ring);
+      }
   // The other block signals this one's barriers, so this one must not leave before it has.
   if constexpr (CLUSTER > 1)
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.wait_until_empty();
 }
 
-// Sum this warpgroup's part of one tile.
-__forceinline__ void multiply(const Arguments& p, const Scheduler& scheduler, int turn,
-                              int first_slab, Accumulators& sums) {
+// Sum this warpgroup's part of one tile, which follows `turn` others of the block's.
+__forceinline__ void multiply(const Arguments& p, int turn, bool is_last, int first_slab,
+                              Accumulators& sums) {
   int steps = (int(p.k) + TILE_K - 1) / TILE_K;
   Ring ring(u64(turn) * steps), previous = ring;
   if (PINGPONG && turn > 0) wait_for_turn(turn);
@@ -76,25 +77,34 @@ __forceinline__ void multiply(const Arguments& p, const Scheduler& scheduler, in
     wait_for_products<1>();
     if (step > 0) previous.release();
   }
-  if (PINGPONG && scheduler.has_turn(turn + 1)) pass_turn_to(turn + 1);
+  if (PINGPONG && !is_last) pass_turn_to(turn + 1);
   wait_for_sums(sums);
   previous.release();
 }
 
-__forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Tile tile, int warp) {
+constexpr bool ALTERNATES_SPANS = PINGPONG && !SWEEPS;
+
+__forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Tile first, int warp) {
   int warpgroup = warp / 4, first_slab = PINGPONG ? 0 : warpgroup * SLABS;
-  Staging staging(warp);
-  int turn = PINGPONG ? warpgroup : 0;
+  int span = ALTERNATES_SPANS ? warpgroup : 0, turn = PINGPONG ? warpgroup : 0;
+  TileEpilogue epilogue(warp);
   wait_for_previous_kernel();
-  for (; scheduler.has_turn(turn); tile = scheduler.tile(turn += PINGPONG ? 2 : 1)) {
-    tile.row += first_slab * SLAB + warp % 4 * PATCH_ROWS;
-    HeldInputs held = prefetch_epilogue(p, tile);
-    Accumulators sums;
-    prepare_sums(sums);
-    multiply(p, scheduler, turn, first_slab, sums);
-    apply_tile_epilogue(p, tile, held, staging, sums);
+  for (; scheduler.has_span(span); first = scheduler.first_tile(span += 1 + ALTERNATES_SPANS)) {
+    int down = warpgroup % SPAN_HEIGHT, across = scheduler.tiles_across(p, first);
+    first.row += down * TILE_M + first_slab * SLAB + warp % 4 * PATCH_ROWS;
+#pragma unroll 1
+    for (int i = 0; i < across; ++i, turn += 1 + PINGPONG) {
+      Tile tile = first.moved(0, i);
+      bool is_last = down == SPAN_HEIGHT - 1 && i == across - 1 && !scheduler.has_span(span + 1);
+      HeldInputs held = prefetch_epilogue(p, tile);
+      Accumulators sums;
+      epilogue.prepare(sums);
+      multiply(p, SWEEPS ? turn : span, is_last, first_slab, sums);
+      epilogue.apply(p, tile, held, sums);
+    }
+    epilogue.end_span(p, first);
   }
-  staging.drain();
+  epilogue.drain();
 }
 
 // `setmaxnreg` works only if the launch bounds name the blocks on a multiprocessor: one.
@@ -105,10 +115,10 @@ KERNEL(Arguments p, 1) {
     prefetch_map(p.b);
     Ring::initialize();
   }
-  if (warp == 0 && is_elected()) prefetch_store_maps(p);
+  if (warp == 0 && is_elected()) TileEpilogue::prefetch_maps(p);
   Scheduler scheduler(p);
   // The divisions are slow, and the `asm` keeps them from being moved after the waits below.
-  Tile first = scheduler.tile(PINGPONG && warp / 4 == 1);
+  Tile first = scheduler.first_tile(ALTERNATES_SPANS && warp / 4 == 1);
   asm volatile("" : "+r"(first.row), "+r"(first.column));
   if (cluster_size() > 1) sync_cluster();
   else __syncthreads();

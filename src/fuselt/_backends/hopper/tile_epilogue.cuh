@@ -52,17 +52,26 @@ struct PatchMemory : PatchInputs {
   }
 };
 
-__forceinline__ void prefetch_store_maps(const Arguments& p) {
-  if constexpr (STORES_BY_TMA)
-    for (const TensorMap& map : p.stores) prefetch_map(map);
-}
+class TileEpilogue {
+  Staging staging;
 
-__forceinline__ void prepare_sums(Accumulators&) {}
+ public:
+  __forceinline__ explicit TileEpilogue(int warp) : staging(warp) {}
 
-__forceinline__ void apply_tile_epilogue(const Arguments& p, const Tile& tile,
-                                         const HeldInputs& held, Staging& staging,
-                                         const Accumulators& sums) {
-  for_each_patch(p, tile, sums, [&](const Patch& patch, const auto& products) {
-    evaluate_epilogue(p.epilogue, PatchMemory{{patch, held}, p, staging}, products);
-  });
-}
+  static __forceinline__ void prefetch_maps(const Arguments& p) {
+    if constexpr (STORES_BY_TMA)
+      for (const TensorMap& map : p.stores) prefetch_map(map);
+  }
+
+  __forceinline__ void prepare(Accumulators&) const {}
+
+  __forceinline__ void apply(const Arguments& p, const Tile& tile, const HeldInputs& held,
+                             const Accumulators& sums) {
+    for_each_patch(p, tile, sums, [&](const Patch& patch, const auto& products) {
+      evaluate_epilogue(p.epilogue, PatchMemory{{patch, held}, p, staging}, products);
+    });
+  }
+
+  __forceinline__ void end_span(const Arguments&, const Tile&) const {}
+  __forceinline__ void drain() const { staging.drain(); }
+};

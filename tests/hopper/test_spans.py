@@ -1,0 +1,64 @@
+"""Reductions in which a warpgroup keeps its rows across several tiles.
+
+That takes many waves of tiles, so these leave the kernel two multiprocessors.
+"""
+
+import numpy as np
+import pytest
+
+import fuselt
+from fuselt._backends.hopper import Hopper, HopperConfig
+from fuselt._dispatch.cache import forget_plans
+from support import assert_equal, each, float16, float32, gpu, integers, layer
+from support.bounds import Bounded
+from support.formulas import REDUCTIONS, assert_reduced, check_reduce, hard_rows
+
+pytestmark = pytest.mark.gpu
+
+CONFIGS = [
+    HopperConfig("pingpong 64x64", 1),
+    HopperConfig("pingpong 128x128", 2),
+    HopperConfig("cooperative 128x96", 2),
+]
+
+
+@pytest.fixture(params=CONFIGS, ids=lambda config: config.tile)
+def sweeping(request, hopper, monkeypatch):
+    """Force one schedule, and check afterwards that every launch swept."""
+    sweeps, emit = [], Hopper.emit
+
+    def recorded(self, builder, problem, config):
+        emit(self, builder, problem, request.param)
+        sweeps.append(dict(builder.steps[-2].kernel.constants)["SWEEPS"])
+
+    monkeypatch.setattr(Hopper, "emit", recorded)
+    forget_plans()
+    with fuselt.options(sm_carveout=gpu.cupy.cuda.Device().attributes["MultiProcessorCount"] - 2):
+        yield hopper
+    forget_plans()
+    assert set(sweeps) == {True}
+
+
+@each("reduction", ["sum", "logsumexp", "argmin"])
+def test_ragged_spans_and_sizes_that_share_a_plan(sweeping, reduction):
+    for m, k, n in [(2303, 72, 1279), (2057, 72, 1153), (2181, 200, 1027)]:
+        x, weight, bias = layer(m, k, n, float16, exact=True)
+        check_reduce(sweeping, x, weight.T, reduction, bias=bias, layouts={"b": "transposed"})
+
+
+def test_a_gated_batch_stays_inside_its_arrays(sweeping):
+    a, b = integers((2, 2100, 40), float16), integers((2, 40, 768), float16, 1)
+    gated = fuselt.activation(gated=True)(lambda gate, up: gate - up)
+    with gpu.cupy.cuda.using_allocator(None):
+        result = fuselt.matmul_reduce(*map(gpu.cupy.asarray, (a, b)), "argmax", activation=gated)
+    assert_equal(result, fuselt.matmul_reduce(a, b, "argmax", activation=gated))
+
+
+@each("reduction", REDUCTIONS)
+@pytest.mark.parametrize("sweeping", CONFIGS[:1], indirect=True, ids=lambda config: config.tile)
+def test_ties_nan_and_infinities_across_tiles(sweeping, reduction):
+    rows = np.tile(hard_rows(), (6, 1))
+    a, b = sweeping.put_all(*(np.ones((size, 16), float16) for size in rows.shape))
+    given = fuselt.activation(lambda z, given: z / 16 * given)(sweeping.put(rows.astype(float32)))
+    result = fuselt.matmul_reduce(a, b.T, reduction, activation=given)
+    assert_reduced(result, Bounded.exactly(rows), reduction, float32)
