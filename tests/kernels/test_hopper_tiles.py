@@ -4,12 +4,13 @@ import re
 
 import pytest
 
-from fuselt._backends.hopper import HopperConfig
+from fuselt._backends.hopper import Hopper, HopperConfig
 from fuselt._backends.hopper.tiles import TILES
 from fuselt._jit import compiler
 from fuselt._jit.kernel import Kernel
+from fuselt._operations.reduction import MatmulReduce
 from fuselt._operations.training import Forward
-from fuselt._problem.activations import ACTIVATIONS
+from fuselt._problem.activations import ACTIVATIONS, IDENTITY
 from support import bfloat16, each, float16, float32
 from support.planning import HOPPER, array, plan_call, plan_linear
 
@@ -87,6 +88,24 @@ def test_each_variant_on_the_largest_tile_that_it_can_take(variant, is_pingpong)
     plans = ((t, VARIANTS[variant](choose={"hopper": HopperConfig(str(t))})) for t in tiles)
     plan = next(plan for tile, plan in plans if f"takes {tile} tiles" in plan.reasons)
     assert complaints(kernel_of(plan)) == []
+
+
+@each("reduction", ["argmin", "logsumexp"])
+@each("tile", ["pingpong 128x128", "cooperative 128x256"])
+def test_a_reduction_that_keeps_its_rows_across_tiles(monkeypatch, tile, reduction):
+    monkeypatch.setattr(Hopper, "propose", lambda *_: HopperConfig(tile))
+    operation = MatmulReduce(IDENTITY, None, False, False, False, False, reduction=reduction)
+    arrays = {"a": array(1 << 20, 64), "b": array(1024, 64).T, "bias": array(1024)}
+    plan = plan_call(operation, arrays)
+    assert f"takes {tile} tiles" in plan.reasons
+    assert dict(plan.steps[0].kernel.constants)["SWEEPS"]
+    assert complaints(plan.steps[0].kernel) == []
+
+
+@each("rows", [1, 8])
+def test_a_gemv_spills_nothing_to_fit_four_blocks(rows):
+    (step,) = plan_linear(rows, 4096, 4096, bfloat16, activation="silu").steps
+    assert (step.kernel.name, complaints(step.kernel)) == ("gemv", [])
 
 
 @pytest.mark.parametrize(
