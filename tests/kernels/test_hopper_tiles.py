@@ -1,6 +1,7 @@
 """Every tile compiles with no spills and no serialised wgmma, which would be right but slow."""
 
 import re
+import uuid
 
 import pytest
 
@@ -23,7 +24,8 @@ def complaints(kernel, edit=lambda source: source):
 
     class Edited(Kernel):
         def source(self):
-            return edit(kernel.source())
+            # Beside a driver NVRTC has a cache, and says nothing of what it finds there.
+            return f"{edit(kernel.source())}\n__device__ int unique_{uuid.uuid4().hex};"
 
     def with_log(program, getter):
         logs.append(output(program, "nvrtcGetProgramLog").decode())
