@@ -243,6 +243,29 @@ def sizes(record: Record) -> Iterator[Table]:
     )
 
 
+def quantized(record: Record) -> Iterator[Table]:
+    cases, speeds = record.get("cases", []), record.get("speeds", {})
+    names = [*cases[0]["backends"]] if cases else []
+    yield Table(
+        "Kernel time in us, and the backend's initial",
+        ["MxKxN", *names],
+        [
+            [
+                "{rows}x{k}x{n}".format(**case),
+                *(f"{cell(case['us'].get(name))} {case['backends'][name][0]}" for name in names),
+            ]
+            for case in cases
+        ],
+    )
+    yield Table(
+        "bfloat16's time over each mode's, geometric mean",
+        ["rows", *names[1:]],
+        [[str(rows), *(cell(row[n], ".2f") for n in names[1:])] for rows, row in speeds.items()],
+    )
+    blocks = [[name, cell(us)] for name, us in record.get("blocks", {}).items()]
+    yield Table("FP8 in blocks at 4096 cubed", ["contender", "us"], blocks)
+
+
 def formulas(record: Record) -> Iterator[Table]:
     names = ("fuselt", "fuselt on cublaslt", "cupy", "compile")
     yield Table(
@@ -272,6 +295,7 @@ TABLES: dict[str, Callable[[Record], Iterator[Table]]] = {
     "broad": broad,
     "choices": choices,
     "formulas": formulas,
+    "quantized": quantized,
     "sizes": sizes,
     "host": host,
     "shapes": shapes,

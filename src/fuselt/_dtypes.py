@@ -15,6 +15,7 @@ FLOAT64: DType = np.dtype(np.float64)
 COMPLEX64: DType = np.dtype(np.complex64)
 COMPLEX128: DType = np.dtype(np.complex128)
 INT8: DType = np.dtype(np.int8)
+INT4: DType = np.dtype(ml_dtypes.int4)  # names the format, whose codes run from 0 to 15
 UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
@@ -27,7 +28,7 @@ COMPLEXES = (COMPLEX64, COMPLEX128)
 FLOAT8S = (E4M3, E5M2)
 
 # The largest finite value of each quantised format.
-FORMAT_LIMITS = {E4M3: 448.0, E5M2: 57344.0, INT8: 127.0}
+FORMAT_LIMITS = {E4M3: 448.0, E5M2: 57344.0, INT8: 127.0, INT4: 15.0}
 
 
 def is_integral(dtype: DType) -> bool:
@@ -36,8 +37,8 @@ def is_integral(dtype: DType) -> bool:
 
 
 def storage(format: DType) -> DType:
-    """Return the type of an array that holds `format`: CuPy has no FP8 arrays."""
-    return UINT8 if format in FLOAT8S else format
+    """Return the type of an array that holds `format`: CuPy has no FP8 or int4 arrays."""
+    return format if format == INT8 else UINT8
 
 
 def promote(first: DType, second: DType) -> DType:

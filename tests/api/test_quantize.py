@@ -186,18 +186,18 @@ def test_quantize_refuses(backend):
 
 @on("host", "auto")
 def test_quantized_refuses(backend):
-    data, wide, scale, columns, half = backend.put_all(
+    data, wide, scale, columns, whole = backend.put_all(
         np.ones((4, 8), np.uint8),
         np.ones((4, 8), float32),
         np.ones(4, float32),
         np.ones(8, float32),
-        np.ones(4, float16),
+        np.ones(4, np.int32),
     )
     for arguments, error, message in [
         ((wide, scale, E4M3, float16), TypeError, "data.*uint8"),
         ((data, scale, INT8, float16), TypeError, "data.*int8"),
         ((data, columns, E4M3, float16), ValueError, "scale"),
-        ((data, half, E4M3, float16), TypeError, "scale.*float32"),
+        ((data, whole, E4M3, float16), TypeError, "scale.*float32"),
         ((data, scale, "fp8", float16), ValueError, "format"),
         ((data, scale, E4M3, np.int32), TypeError, "dtype"),
     ]:

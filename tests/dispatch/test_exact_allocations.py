@@ -67,6 +67,20 @@ def test_gradients(put, size):
         assert_same(actual, expected)
 
 
+@each("quantize_input", [False, True])
+@each("size", [(3, 1056, 77), (40, 96, 5), (270, 202, 33)])
+def test_int4_in_groups(put, size, quantize_input):
+    host = layer(*size, float16)[:3]
+    host[1][:, 0::64], host[1][:, 1::64] = -5, 10  # so that every scale is 1
+    results = []
+    for x, weight, bias in (put(host), host):
+        quantized = fuselt.quantize(weight, "int4", per=(1, 64))
+        y = fuselt.linear(x, quantized, bias, quantize_input=quantize_input)
+        results.append([quantized.data, quantized.dequantize(), y])
+    for actual, expected in zip(*results, strict=True):
+        assert_same(actual, expected, 2**-10)  # x's scales are rounded
+
+
 @each("per", ["tensor", "row"])
 @each("size", SIZES)
 def test_quantising(put, size, per):

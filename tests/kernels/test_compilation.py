@@ -8,12 +8,13 @@ import pytest
 
 import fuselt
 from fuselt._backends.direct import DirectConfig
-from fuselt._dtypes import E4M3, E5M2, INT8
+from fuselt._dtypes import E4M3, E5M2, INT4, INT8
 from fuselt._operations.quantization import Dequantize, Quantize
 from fuselt._operations.reduction import MatmulReduce
 from fuselt._operations.training import Forward
 from fuselt._plan.steps import KernelStep
 from fuselt._problem.activations import IDENTITY, parse_activation
+from fuselt._problem.quantized import Scheme
 from kernels.layout import compile_with_layout
 from support import (
     ACTIVATIONS,
@@ -59,13 +60,21 @@ def reduce(dtype, reduction, **circumstances):
     return plan_call(operation, arrays, **circumstances)
 
 
-def quantize(stored, per_row, columns, dtype):
-    return call(plan_call, Quantize(stored, per_row), {"array": array(3, 64, columns, dtype=dtype)})
+def quantize(stored, per_row, columns, dtype, block=None):
+    return call(
+        plan_call,
+        Quantize(Scheme(stored, block), per_row),
+        {"array": array(3, 64, columns, dtype=dtype)},
+    )
 
 
 def dequantize(stored, dtype):
     arrays = {"data": array(64, 63, dtype=np.uint8), "scale": array(64, 1, dtype=float32)}
-    return call(plan_call, Dequantize(stored, dtype), arrays)
+    return call(plan_call, Dequantize(Scheme(stored), dtype), arrays)
+
+
+def int4_layer(rows, **keywords):
+    return plan_quantized(rows, 512, 512, INT4, block=(1, 128), weight_only=True, **keywords)
 
 
 def mixed(first, second, **keywords):
@@ -89,6 +98,10 @@ ANYWHERE = {
     "backward": call(plan_backward, 100_000, 64, 64, bfloat16, activation="relu", needs="b"),
     "int8": call(plan_quantized, 64, 64, 64, INT8, on_the_fly=True),
     "from fp8": dequantize(E4M3, float16),
+    "e4m3": quantize(E4M3, True, 64, bfloat16),
+    "e5m2": quantize(E5M2, False, 61, float32),
+    "to int4": quantize(INT4, False, 256, float16, (1, 128)),
+    "reordered": call(int4_layer, 4096, arrays={"weight_order": array(512, dtype=np.int32)}),
 }
 FROM_AMPERE = {
     **{
@@ -100,10 +113,9 @@ FROM_AMPERE = {
     ),
     "small_k_mma": call(plan_linear, 4096, 45, 64, bfloat16, activation="silu", choose=SKINNY),
     "bf16x3": call(plan_linear, 4096, 1021, 4096, float32, fp32_precision="bf16x3"),
-}
-FROM_ADA = {
-    "e4m3": quantize(E4M3, True, 64, bfloat16),
-    "e5m2": quantize(E5M2, False, 61, float32),
+    "int4": call(int4_layer, 1, dtype=bfloat16),
+    "few rows of fp8": call(plan_quantized, 16, 512, 512, E4M3, on_the_fly=True),
+    "few rows of int8": call(plan_quantized, 16, 512, 512, INT8, on_the_fly=True),
 }
 OTHER_VARIANTS = {
     "empty sum": call(plan_linear, 64, 0, 64, activation="relu"),
@@ -146,17 +158,17 @@ def assert_compiles(planner, target):
     [
         *((name, target) for name in ANYWHERE for target in TARGETS),
         *((name, target) for name in FROM_AMPERE for target in TARGETS[1:]),
-        *((name, target) for name in FROM_ADA for target in (ADA, *TARGETS[2:])),
+        *((name, ADA) for name in ("e4m3", "e5m2", "few rows of fp8")),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_on_each_generation(name, target):
-    assert_compiles((ANYWHERE | FROM_AMPERE | FROM_ADA)[name], target)
+    assert_compiles((ANYWHERE | FROM_AMPERE)[name], target)
 
 
 def test_those_plans_use_every_source_file():
     sources = set(Path(fuselt.__file__).parent.rglob("*.cu"))
-    planners = (ANYWHERE | FROM_AMPERE | FROM_ADA).values()
+    planners = (ANYWHERE | FROM_AMPERE).values()
     used = {step.kernel.file for each in planners for step in kernel_steps(each, HOPPER)}
     assert used == sources
 

@@ -219,9 +219,9 @@ def test_int8_is_summed_exactly_and_scaled_in_our_pass():
     assert only_call(plan).compute_type == lt.ComputeType.COMPUTE_32I
 
 
-def test_fp8_is_refused_where_it_is_lacking():
-    with pytest.raises(fuselt.UnsupportedError, match=r"8\.9"):
-        plan_quantized(*SIZE, E4M3, script=Script(target=AMPERE))
+def test_fp8_where_it_is_lacking():
+    plan = plan_quantized(*SIZE, E4M3, script=Script(target=AMPERE))
+    assert names(plan) == ["dequantize", "dequantize", "cublaslt"]
     with pytest.raises(fuselt.UnsupportedError, match="gemm"):
         plan_quantized(*SIZE, E4M3, backend="gemm")
-    assert plan_quantized(*SIZE, E4M3, failed=["cublaslt"]).backend == "reference"
+    assert plan_quantized(*SIZE, E4M3, failed=["hopper", "cublaslt"]).backend == "reference"

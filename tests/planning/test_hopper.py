@@ -97,7 +97,7 @@ def test_what_stays_with_the_library(plan):
     [
         ({"script": Script(target=AMPERE)}, "needs compute capability 9.0"),
         ({"dtype": float32}, "float32 as 'tf32' or 'bf16x3'"),
-        ({"dtype": float64, "fp32_precision": "tf32"}, "multiplies float16"),
+        ({"dtype": float64, "fp32_precision": "tf32"}, "multiplies half types"),
         ({"out_dtype": float64}, "writes float16, bfloat16 and float32"),
         ({"allow_fp16_accumulation": True}, "no float16 sums"),
         ({"arrays": {"weight": array(1 << 20, 768, offset=1)}, "bias": False}, "too much scratch"),

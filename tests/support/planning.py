@@ -14,12 +14,15 @@ from fuselt._backends.cublas.step import LibraryStep
 from fuselt._dispatch.checked import SIZE_NAMES
 from fuselt._dispatch.dispatcher import Dispatcher
 from fuselt._dispatch.fallback import Attempt
-from fuselt._operations.linear import Layer, QuantizedLayer
+from fuselt._dtypes import INT4, storage
+from fuselt._operations.linear import Layer
 from fuselt._operations.matmul import Matmul
+from fuselt._operations.quantized_linear import QuantizedLayer
 from fuselt._operations.training import Backward, BiasForm
 from fuselt._plan.steps import KernelStep
 from fuselt._plan.target import Target
 from fuselt._problem.activations import IDENTITY, parse_activation
+from fuselt._problem.quantized import Scheme
 from fuselt._problem.sizes import ROWS, StaticSizeNeededError
 from fuselt._problem.views import dense_strides
 from fuselt._tuning.chooser import Chooser
@@ -204,22 +207,30 @@ def plan_matmul(a, b, *, c=None, out=None, **circumstances):
     return plan_call(operation, {"a": a, "b": b, "c": c, "out": out}, **circumstances)
 
 
-def plan_quantized(
-    m, k, n, stored, *, per_row=True, on_the_fly=False, dtype=float16, activation=None,
-    **circumstances,
-):  # fmt: skip
-    """Plan a layer whose weight has the format `stored`, as has `x` unless it is `on_the_fly`."""
-    codes = np.int8 if stored == np.int8 else np.uint8
-    arrays = {
-        "x": array(m, k, dtype=dtype if on_the_fly else codes),
-        "weight": array(n, k, dtype=codes),
-        "bias": array(n, dtype=dtype),
-        "weight_scale": array(*[n] * per_row, dtype=float32),
-        "x_scale": None if on_the_fly else array(*[m, 1] * per_row, dtype=float32),
+def coded_arrays(name, scheme, rows, k, *, per_row=True):
+    """Return a quantised operand's arrays, by their names in `QuantizedLayer`."""
+    of_rows = (rows, 1) if name == "x" else (rows,)
+    scales = scheme.grid((rows, k)) if scheme.block else of_rows * per_row
+    return {
+        name: array(rows, k // scheme.codes_per_byte, dtype=storage(scheme.format)),
+        f"{name}_scale": array(*scales, dtype=float32),
+        f"{name}_zero_point": array(*scales, dtype=np.uint8) if scheme.format == INT4 else None,
     }
-    of_x = (None, None) if on_the_fly else (stored, dtype)
-    operation = QuantizedLayer(parse_activation(activation)[0], None, False, *of_x, stored)
-    return plan_call(operation, arrays, **circumstances)
+
+
+def plan_quantized(
+    m, k, n, stored, *, block=None, per_row=True, on_the_fly=False, weight_only=False,
+    dtype=float16, activation=None, arrays=None, **circumstances,
+):  # fmt: skip
+    """Plan a layer whose weight has the format `stored`. By default `x` comes quantised too."""
+    weight = Scheme(np.dtype(stored), block)
+    x = None if on_the_fly or weight_only else weight.of_input if block else weight
+    operands = {"x": array(m, k, dtype=dtype), "bias": array(n, dtype=dtype)}
+    operands |= coded_arrays("weight", weight, n, k, per_row=per_row)
+    operands |= coded_arrays("x", x, m, k, per_row=per_row) if x else {}
+    function, x_dtype = parse_activation(activation)[0], dtype if x else None
+    operation = QuantizedLayer(function, None, False, x, x_dtype, weight, on_the_fly)
+    return plan_call(operation, operands | (arrays or {}), **circumstances)
 
 
 def plan_backward(m, k, n, dtype=float16, *, activation=None, needs="xwb", **circumstances):

@@ -83,7 +83,7 @@ def queries(device, monkeypatch):
 
 def plan_of(x, weight, bias=None, *, activation=None):
     """Return the `Plan` that `fuselt.linear` would run."""
-    return call_linear(x, weight, bias, activation, None, None, None, False, None, True)
+    return call_linear(x, weight, bias, activation, None, None, None, None, False, None, True)
 
 
 def offer_nothing(monkeypatch):

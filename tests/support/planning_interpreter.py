@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from fuselt import lt
+from fuselt._dtypes import FLOAT8S
 from fuselt._jit.arguments import TensorMap, as_sum
 from fuselt._operations.host import _NumpyMath
 from fuselt._plan.steps import KernelStep
@@ -25,6 +26,7 @@ from support.activations import function_of
 from support.arrays import FILLER
 from support.data import bfloat16, float32, widen
 from support.planning import address_of, span
+from support.planning_codes import CodeKernels
 
 IN_FLOAT64 = _NumpyMath(np.dtype(np.float64), np.dtype(np.float64))
 
@@ -126,6 +128,13 @@ def _call_library(machine, step):
         return widen(machine.array(address, (length,), (dtype.itemsize,), dtype))
 
     a, b = widen(matrix(gemm.a, at.a)), widen(matrix(gemm.b, at.b))
+    if has_blocks := gemm.scaling == lt.MatrixScale.BLK128x128_32F:
+        assert (gemm.m % 4, gemm.n % 4, gemm.batches) == (0, 0, 1)
+        blocks, down = np.arange(gemm.k) // 128, np.arange(gemm.m) // 128
+        count, pitch = blocks[-1] + 1, blocks[-1] // 4 * 4 + 4
+        of_a = vector(at.a_scale, (down[-1] + 1) * pitch, float32).reshape(-1, pitch)
+        a = a * of_a[down][:, blocks].T
+        b = b * vector(at.b_scale, count * gemm.n, float32).reshape(count, -1)[blocks]
     total = (a.mT if gemm.transa else a) @ (b.mT if gemm.transb else b)
     assert total.shape[1:] == gemm.d[1:3] == gemm.c[1:3]
     if step.algorithm is None:
@@ -133,7 +142,7 @@ def _call_library(machine, step):
     if gemm.a.dtype.itemsize == 1:
         assert (gemm.transa, gemm.transb, gemm.k % 16, gemm.d.rows % 16) == (True, False, 0, 0)
         assert min(gemm.a.alignment, gemm.b.alignment, gemm.d.alignment) == 16
-    if gemm.scaling is not None:
+    if gemm.scaling is not None and not has_blocks:
         m, n = gemm.d[1:3] if gemm.scaling == lt.MatrixScale.OUTER_VEC_32F else (1, 1)
         total = total * vector(at.a_scale, m, float32)[:, None] * vector(at.b_scale, n, float32)
     total = alpha * total if alpha else np.zeros_like(total)  # BLAS skips the product
@@ -160,7 +169,7 @@ def _require_whole_vectors(matrix, width):
     assert width == 1 or not any(start % (width * matrix.itemsize) for start in starts)
 
 
-class _Kernel:
+class _Kernel(CodeKernels):
     """One launch. Each method without an underscore stands for the `.cu` file of its name."""
 
     def __init__(self, machine, step):
@@ -385,7 +394,8 @@ class _Kernel:
         p, k, shape = self.p, self.k, self.step.shape
         assert shape.grid[0] % shape.cluster[0] == p.band_height % shape.cluster[0] == 0
         assert shape.shared_bytes <= 227 << 10
-        assert p.a.dtype == p.b.dtype == k.Source
+        assert (p.a.dtype.itemsize, p.b.dtype) == (k.Source.itemsize, k.Source)
+        assert p.a.dtype == k.Source or p.a.dtype in FLOAT8S
         assert p.a.rounds_to_tf32 == p.b.rounds_to_tf32 == (k.Source == float32)
         a = self._tensor(p.a) if k.A_IS_K_MAJOR else self._tensor(p.a).mT
         b = self._tensor(p.b) if k.B_IS_K_MAJOR else self._tensor(p.b).mT
@@ -456,23 +466,3 @@ class _Kernel:
             totals = np.array([rows.sum(axis=0) for rows in np.array_split(dz[0], parts)])
             totals *= _number(p.scale)
             sums[...] = widen(sums) + totals if p.accumulate else totals
-
-    def quantize(self):
-        p, k = self.p, self.k
-        values = self._padded(k.Source, self.extent.rows, p.source_columns).astype(float32)
-        largest = np.abs(values).max(axis=-1, keepdims=True, initial=0)
-        if not k.PER_ROW:
-            assert p.maxima_count == np.prod(self.step.shape.grid)
-            maxima = self.machine.array(p.maxima, (p.maxima_count,), (4,), float32, writes=True)
-            if k.FINDS_MAXIMA:
-                maxima[...] = largest.max(initial=0)
-                return
-            largest = maxima.max()
-        scale = np.where(largest == 0, 1, largest / np.float32(k.LIMIT)).astype(float32)
-        if k.PER_ROW:
-            self._view(p.scale, float32, None, 1, writes=True, in_vectors=False)[...] = scale
-        else:
-            self.machine.array(p.scale.data, (), (), float32, writes=True)[...] = scale
-        codes = np.clip(values / scale, -k.LIMIT, k.LIMIT)
-        codes = np.rint(codes) if k.Result == np.int8 else codes
-        self._view(p.out, k.Result, writes=True)[...] = codes

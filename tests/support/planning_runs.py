@@ -27,7 +27,7 @@ from fuselt._passes import activation_backward
 from fuselt._plan import builder
 from fuselt._plan.builder import Choice
 from fuselt._plan.target import Target
-from fuselt._planner.rewrites import bf16x3
+from fuselt._planner.rewrites import bf16x3, dequantizing
 from support.planning import ADA, HOPPER, Algorithm, Script, address_of, inspect, plan_call, span_of
 from support.planning_interpreter import Machine, poisoned
 
@@ -50,6 +50,7 @@ SHRINKINGS = {
         (builder, "SCRATCH_FLOOR", SMALL_SCRATCH),
         (limits, "SCRATCH_FLOOR", SMALL_SCRATCH),
         (hopper, "SCRATCH_FLOOR", SMALL_SCRATCH),
+        (dequantizing, "BAND_BYTES", SMALL_SCRATCH // 8),
         (builder, "_LEAST_ROOM", SMALL_SCRATCH // 8),
     ],
     "limits": [
@@ -114,7 +115,8 @@ def _region(operation, name, array):
     """A prepared parameter's memory is that of the padded array whose corner it is."""
     is_parameter = name in ("weight", "weight_scale", "b_parts", "bias")
     if is_parameter and getattr(operation, "is_prepared", False):
-        shape = [size + -size % 16 for size in array.shape]
+        multiple = 4 if name == "weight_scale" and array.ndim == 2 else 16
+        shape = [size + -size % multiple for size in array.shape]
         shape[-1:] = array.shape[-1:] if name == "b_parts" else shape[-1:]
         return address_of(array), address_of(array) + math.prod(shape) * array.itemsize, False
     return *span_of(array), name in operation.written

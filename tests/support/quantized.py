@@ -12,6 +12,7 @@ from support.data import float32, widen
 from support.expected import finish
 
 E4M3, E5M2, INT8 = FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8")
+INT4 = "int4"
 LARGEST = {E4M3: 448, E5M2: 57344, INT8: 127}
 CODES = {E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2, INT8: np.int8}
 

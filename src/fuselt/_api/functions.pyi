@@ -6,6 +6,7 @@ from fuselt._api.formulas import ActivationArgument
 from fuselt._dtypes import Array
 from fuselt._problem.epilogue import Reduction
 
+def quantizes_input(weight: Array, quantize_input: bool | None) -> bool: ...
 def call_linear(
     x: Array,
     weight: Array,
@@ -14,6 +15,7 @@ def call_linear(
     residual: Array | None,
     out: Array | None,
     out_dtype: DTypeLike | None,
+    quantize_input: bool | None,
     is_prepared: bool,
     b_parts: Array | None,
     explains: bool,
@@ -51,6 +53,7 @@ def linear(
     residual: Array | None = None,
     out: Array | None = None,
     out_dtype: DTypeLike | None = None,
+    quantize_input: bool | None = None,
 ) -> Array: ...
 def matmul(
     a: Array,

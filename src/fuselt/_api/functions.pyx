@@ -4,6 +4,8 @@
 from numbers import Complex
 from typing import get_args
 
+import numpy as np
+
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.math cimport fabs
 from libc.string cimport memcpy
@@ -13,11 +15,12 @@ from fuselt._dispatch.dispatcher cimport Dispatcher, settings_now
 
 from fuselt._api import quantized
 from fuselt._dispatch.dispatcher import dispatcher_for
-from fuselt._dtypes import BFLOAT16
+from fuselt._dtypes import BFLOAT16, FLOAT8S
 from fuselt._errors import suggest
 from fuselt._operations.checks import parse_dtype
-from fuselt._operations.linear import Layer, QuantizedLayer
+from fuselt._operations.linear import Layer
 from fuselt._operations.matmul import Matmul
+from fuselt._operations.quantized_linear import QuantizedLayer
 from fuselt._operations.reduction import MatmulReduce
 from fuselt._problem.activations import ACTIVATIONS, IDENTITY
 from fuselt._problem.epilogue import Reduction
@@ -29,6 +32,7 @@ cdef struct MatmulScalars:  # `Matmul.scalars`
 cdef tuple REDUCTIONS = get_args(Reduction)
 cdef Binding NO_ACTIVATION = binding_of(None)  # whose slope is that of any name
 cdef object Quantized = quantized.Quantized
+cdef tuple NOT_QUANTIZED = (None, None, None)  # its scale, zero point and order
 cdef dict dtypes = {}
 # The commonest calls skip even the look-up in `dispatcher_for`.
 cdef dict plain_layers = {
@@ -56,13 +60,29 @@ cdef inline object run(Dispatcher dispatcher, tuple operands, double* scalars, b
     return results if explains else (<list>results)[dispatcher.out_index]
 
 
+cpdef bint quantizes_input(weight, quantize_input) except -1:
+    """Say whether a floating `x` is to be quantised on the fly."""
+    if quantize_input is None:
+        if not is_quantized(weight):
+            return False
+        return weight._scheme.scales_sums or weight._scheme.format in FLOAT8S
+    if not isinstance(quantize_input, (bool, np.bool_)):
+        raise TypeError(f"quantize_input={quantize_input!r}; pass True, False or None")
+    if quantize_input and not is_quantized(weight):
+        raise ValueError(
+            "quantize_input=True, but weight is not Quantized; quantise it, or drop the argument"
+        )
+    return quantize_input
+
+
 cpdef object call_linear(
-    x, weight, bias, activation, residual, out, out_dtype,
+    x, weight, bias, activation, residual, out, out_dtype, quantize_input,
     bint is_prepared, b_parts, bint explains,
 ):
     """Run a layer or, if it `explains`, return its plan."""
     cdef bint x_is_quantized = is_quantized(x)
     cdef bint weight_is_quantized = is_quantized(weight)
+    cdef bint quantizes_x = quantizes_input(weight, quantize_input) and not x_is_quantized
     if not (x_is_quantized or weight_is_quantized or is_prepared) and out_dtype is None:
         if activation is None or type(activation) is str:
             dispatcher = plain_layers.get(activation)
@@ -72,17 +92,20 @@ cpdef object call_linear(
 
     cdef Binding binding = binding_of(activation)
     fields = (binding.activation, dtype_of(out_dtype), is_prepared)
-    x_scale = x_format = x_dtype = weight_scale = weight_format = None
+    if not (x_is_quantized or weight_is_quantized):
+        operands = (x, weight, bias, residual, out, b_parts) + binding.arrays
+        return run(dispatcher_for(Layer, *fields), operands, binding.numbers, explains)
+
+    cdef tuple of_x = NOT_QUANTIZED, of_weight = NOT_QUANTIZED
+    x_scheme = x_dtype = weight_scheme = None
     if x_is_quantized:
-        x, x_scale, x_format, x_dtype = x._data, x._scale_column, x._format, x._dtype
+        x, of_x, x_scheme, x_dtype = x._data, x._beside_rows(), x._scheme, x._dtype
     if weight_is_quantized:
-        weight, weight_scale, weight_format = weight._data, weight._scale, weight._format
-    if x_is_quantized or weight_is_quantized:
-        dispatcher = dispatcher_for(QuantizedLayer, *fields, x_format, x_dtype, weight_format)
-    else:
-        dispatcher = dispatcher_for(Layer, *fields)
-    operands = (x, weight, bias, residual, out, x_scale, weight_scale, b_parts) + binding.arrays
-    return run(dispatcher, operands, binding.numbers, explains)
+        of_weight = (weight._scale, weight._zero_point, weight._order)
+        weight, weight_scheme = weight._data, weight._scheme
+    fields += (x_scheme, x_dtype, weight_scheme, quantizes_x)
+    operands = (x, weight, bias, residual, out) + of_weight + of_x + binding.arrays
+    return run(dispatcher_for(QuantizedLayer, *fields), operands, binding.numbers, explains)
 
 
 cdef int read_number(str name, number, double* real, double* imag) except -1:
@@ -139,7 +162,10 @@ cpdef object call_matmul_reduce(a, b, reduction, alpha, bias, activation, out, b
     return call_matmul(a, b, None, alpha, 1.0, bias, activation, out, None, reduction, explains)
 
 
-def linear(x, weight, bias=None, *, activation=None, residual=None, out=None, out_dtype=None):
+def linear(
+    x, weight, bias=None, *, activation=None, residual=None, out=None, out_dtype=None,
+    quantize_input=None,
+):
     """Compute ``activation(x @ weight.T + bias) + residual``, in one launch where possible.
 
     Parameters
@@ -160,13 +186,18 @@ def linear(x, weight, bias=None, *, activation=None, residual=None, out=None, ou
         Where to put the result. It may overlap any input, and what it holds is never read.
     out_dtype : dtype, optional
         By default that of `out`, else the promotion of `x` and `weight`.
+    quantize_input : bool, optional
+        Whether to quantise a floating `x` on the fly, under a quantised weight. By default it is
+        for FP8, and for int8 with a scale for the tensor or for each row.
 
     Returns
     -------
     array
         `out`, or a new C-contiguous array of shape (..., N).
     """
-    return call_linear(x, weight, bias, activation, residual, out, out_dtype, False, None, False)
+    return call_linear(
+        x, weight, bias, activation, residual, out, out_dtype, quantize_input, False, None, False
+    )
 
 
 def matmul(

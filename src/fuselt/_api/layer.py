@@ -1,19 +1,20 @@
 """`Linear`, a layer for inference."""
 
 import threading
+from functools import partial
 from typing import Any
 
 from numpy.typing import DTypeLike
 
 from fuselt._api.formulas import ActivationArgument, binding_of
-from fuselt._api.functions import call_linear
+from fuselt._api.functions import call_linear, quantizes_input
 from fuselt._api.quantized import Quantized
 from fuselt._dispatch.dispatcher import dispatcher_for
 from fuselt._dispatch.operands import are_on_host
 from fuselt._dtypes import FLOAT32, Array, DType
 from fuselt._frameworks.foreign import as_array
 from fuselt._operations import checks
-from fuselt._operations.preparation import PadParameter, SplitWeight
+from fuselt._operations.preparation import BLOCK_SCALES_MULTIPLE, PadParameter, SplitWeight
 from fuselt._problem.sizes import static
 from fuselt._runtime.graphs import keep_if_capturing
 from fuselt._runtime.streams import StreamMark, capturing_now
@@ -22,9 +23,9 @@ from fuselt._settings import current_settings
 _preparing = threading.Lock()
 
 
-def _own_copy(array: Array) -> Array:
+def _own_copy(array: Array, multiple: int = PadParameter.multiple) -> Array:
     """Return a copy that is the corner of a padded array, so that no call need pad it."""
-    padded = dispatcher_for(PadParameter)(array=array)["padded"]
+    padded = dispatcher_for(PadParameter, multiple)(array=array)["padded"]
     return padded[(*map(slice, array.shape), ...)]
 
 
@@ -37,12 +38,21 @@ class Linear:
     bias : array, shape (N,) or (1, N), optional
     activation : str, tuple or formula, optional
         As for `linear`. A formula's arrays are not copied.
+    quantize_input : bool, optional
+        As for `linear`.
     """
 
     def __init__(
-        self, weight: Array, bias: Array | None = None, *, activation: ActivationArgument = None
+        self,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        activation: ActivationArgument = None,
+        quantize_input: bool | None = None,
     ) -> None:
         function = binding_of(activation).activation
+        quantizes_input(weight, quantize_input)  # checks it
+        self._quantize_input = quantize_input
         is_quantized = isinstance(weight, Quantized)
         arrays = {"weight": weight.data if is_quantized else as_array("weight", weight)}
         if bias is not None:
@@ -55,11 +65,11 @@ class Linear:
             checks.require_floating("weight", arrays["weight"].dtype)
 
         self._activation = tuple(activation) if isinstance(activation, list) else activation
-        self._weight = _own_copy(arrays["weight"])
         if is_quantized:
-            self._weight = Quantized(
-                self._weight, _own_copy(weight.scale), weight.format, weight.dtype
-            )
+            of_blocks = partial(_own_copy, multiple=BLOCK_SCALES_MULTIPLE)
+            self._weight = weight._with_copies(_own_copy, of_blocks if weight.block else _own_copy)
+        else:
+            self._weight = _own_copy(arrays["weight"])
         self._bias = (
             None if bias is None else _own_copy(arrays["bias"][(0,) * (arrays["bias"].ndim - 1)])
         )
@@ -118,13 +128,13 @@ class Linear:
         if self._pending:
             self._await_preparation()
         parts = self._split_weight() if self._can_split else None
-        parameters = (self._weight, self._bias, self._activation)
-        return call_linear(x, *parameters, residual, out, out_dtype, True, parts, False)
+        given = (self._weight, self._bias, self._activation, residual, out, out_dtype)
+        return call_linear(x, *given, self._quantize_input, True, parts, False)
 
     def _plan(self, x: Array, residual: Array, out: Array, out_dtype: DTypeLike | None) -> Any:
-        parameters = (self._weight, self._bias, self._activation)
+        given = (self._weight, self._bias, self._activation, residual, out, out_dtype)
         parts = self._b_parts if _allows_bf16x3() else None
-        return call_linear(x, *parameters, residual, out, out_dtype, True, parts, True)
+        return call_linear(x, *given, self._quantize_input, True, parts, True)
 
     def _await_preparation(self) -> None:
         finished = [mark for mark in self._pending if mark.wait()]
@@ -148,10 +158,12 @@ class Linear:
 
     def __getstate__(self) -> dict[str, Any]:
         self._await_preparation()
-        return {"weight": self._weight, "bias": self._bias, "activation": self._activation}
+        state = {"weight": self._weight, "bias": self._bias, "activation": self._activation}
+        given = self._quantize_input is not None
+        return state | ({"quantize_input": self._quantize_input} if given else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Linear.__init__(self, state["weight"], state["bias"], activation=state["activation"])
+        Linear.__init__(self, **state)
 
     def __repr__(self) -> str:
         stored = f" as {self._weight.format}" if isinstance(self._weight, Quantized) else ""

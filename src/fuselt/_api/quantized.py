@@ -1,23 +1,28 @@
 """`Quantized` and `quantize`."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from numbers import Real
+from functools import partial
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from fuselt._api import checkpoints
 from fuselt._dispatch.dispatcher import dispatcher_for
 from fuselt._dispatch.operands import are_on_host
-from fuselt._dtypes import FLOAT32, FORMAT_LIMITS, Array, DType, storage
+from fuselt._dtypes import FLOAT32, FORMAT_LIMITS, INT4, UINT8, Array, DType, storage
 from fuselt._errors import suggest
 from fuselt._frameworks.foreign import as_array
 from fuselt._operations.checks import parse_dtype, require_real
 from fuselt._operations.quantization import Dequantize, Quantize
+from fuselt._problem.quantized import Block, Scheme
 
 FormatArgument: TypeAlias = str | type | DType
 
 FORMATS = {format.name: format for format in FORMAT_LIMITS}
 _GRANULARITIES = ("tensor", "row")
+_LONGEST_SIDE = 1 << 30  # of a block, which the kernels count in 32 bits
 
 
 def _parse_format(format: object) -> DType:
@@ -31,70 +36,182 @@ def _parse_format(format: object) -> DType:
     return FORMATS[name]
 
 
-class Quantized:
-    """An array whose values are `data * scale`, usable as `x` and as `weight`.
+def _parse_block(name: str, block: object, format: DType) -> Block:
+    sides = block if isinstance(block, tuple | list) else ()
+    if len(sides) != 2 or not all(isinstance(side, Integral) for side in sides):
+        raise TypeError(f"{name}={block!r} is not a block; pass its two sides, such as (1, 128)")
+    height, width = map(int, sides)
+    if not 0 < min(height, width) <= max(height, width) <= _LONGEST_SIDE:
+        raise ValueError(f"{name}={block!r} is not a block; pass sides from 1 to 2**30")
+    if format == INT4 and width % 2:
+        raise ValueError(f"{name}={block!r} would split int4's bytes; pass an even width")
+    return height, width
 
-    `quantize` makes one from a floating array. Build one directly to load a checkpoint.
+
+class Quantized:
+    """An array whose values are `(data - zero_point) * scale`, usable as `x` and as `weight`.
+
+    `quantize` makes one from a floating array. Build one directly to load a checkpoint, or use
+    `from_gptq` or `from_awq`. No array is copied.
 
     Parameters
     ----------
     data : array
-        int8, or uint8 holding FP8 values. It is not copied.
+        int8; or uint8, holding FP8 values, or for int4 two codes from 0 to 15 in each byte of the
+        last axis, the low nibble first.
     scale : array or float
-        float32: one value, or one for each row, of shape `data.shape[:-1]` or that with a last
-        axis of 1.
-    format : {"float8_e4m3fn", "float8_e5m2", "int8"}
+        Of any real floating type. With `block`, one for each block. Otherwise one value, or one for
+        each row, of shape `data.shape[:-1]` or that with a last axis of 1.
+    format : {"float8_e4m3fn", "float8_e5m2", "int8", "int4"}
         The name, or the type or dtype of that name.
     dtype : dtype
         The type that the values had before they were quantised.
+    block : (int, int), optional
+        The values of the last two axes that share a scale. The last blocks may be ragged.
+    zero_point : array, optional
+        For int4: uint8 from 0 to 15, one for each scale. It is 8 if absent.
     """
 
-    __slots__ = ("_data", "_dtype", "_format", "_scale", "_scale_column")
+    __slots__ = ("_block", "_data", "_dtype", "_order", "_scale", "_scheme", "_zero_point")
 
     def __init__(
-        self, data: Array, scale: Array | float, format: FormatArgument, dtype: Any
+        self,
+        data: Array,
+        scale: Array | float,
+        format: FormatArgument,
+        dtype: Any,
+        *,
+        block: Block | None = None,
+        zero_point: Array | None = None,
     ) -> None:
-        self._format, self._dtype = _parse_format(format), parse_dtype("dtype", dtype)
+        parsed, self._dtype = _parse_format(format), parse_dtype("dtype", dtype)
         require_real("the original array", self._dtype)
-        self._data = data = as_array("data", data, float8=self._format)
-        if data.dtype != storage(self._format):
+        self._block = None if block is None else _parse_block("block", block, parsed)
+        self._data = data = as_array("data", data, float8=parsed)
+        if data.dtype != storage(parsed):
             raise TypeError(
-                f"data has dtype {data.dtype}; {self._format} is stored as "
-                f"{storage(self._format)}, so pass that, or use fuselt.quantize"
+                f"data has dtype {data.dtype}; {parsed} is stored as "
+                f"{storage(parsed)}, so pass that, or use fuselt.quantize"
             )
         if data.ndim == 0:
             raise ValueError("data has shape (); pass one with at least one axis")
+        # With one row, a block's height must not reach the rows that leading axes are folded into.
+        has_one_row = (1, *data.shape)[-2] == 1
+        acting_block = self._block and (1 if has_one_row else self._block[0], self._block[1])
+        self._scheme = Scheme(parsed, acting_block)
+
         scale = _scalar_beside(data, scale) if isinstance(scale, Real) else as_array("scale", scale)
         are_on_host({"data": data, "scale": scale})
-        if scale.dtype != FLOAT32:
-            raise TypeError(f"scale has dtype {scale.dtype}; convert it to float32")
-        rows = data.shape[:-1]
-        if scale.shape == rows and rows:
-            self._scale, self._scale_column = scale, scale[..., None]
-        elif scale.shape == (*rows, 1):
-            self._scale, self._scale_column = scale[..., 0], scale
-        elif scale.size == 1:
-            self._scale = self._scale_column = scale.reshape(())
+        require_real("scale", scale.dtype)
+        self._scale = self._shaped("scale", scale)
+        self._zero_point = None if zero_point is None else self._checked_zero_point(zero_point)
+        self._order: Array | None = None  # column j of `data` is column `order[j]` of the values
+
+    def _shaped(self, name: str, array: Array) -> Array:
+        """Return scales or zero points with an axis for each that they vary along."""
+        rows = self.shape[:-1]
+        if self._block:
+            if array.shape == (grid := self._scheme.grid(self.shape)):
+                return array
+            remedy = f"one for each block of {self._block}, of shape {grid}"
+        elif array.shape == rows and rows:
+            return array
+        elif array.shape == (*rows, 1):
+            return array[..., 0]
+        elif array.size == 1:
+            return array.reshape(())
         else:
+            remedy = f"one value, or one for each row, of shape {rows}, or else give `block`"
+        packing = f", which holds {self.shape}" * (self._scheme.format == INT4)
+        raise ValueError(
+            f"{name} has shape {array.shape} and data has shape {self._data.shape}{packing}; "
+            f"pass {remedy}"
+        )
+
+    def _checked_zero_point(self, zero_point: Array) -> Array:
+        if self._scheme.format != INT4:
+            raise ValueError(f"zero_point is given, but {self.format} has none; only int4 does")
+        zero_point = as_array("zero_point", zero_point)
+        are_on_host({"data": self._data, "zero_point": zero_point})
+        if zero_point.dtype != UINT8:
+            raise TypeError(f"zero_point has dtype {zero_point.dtype}; pass it unpacked, as uint8")
+        shaped = self._shaped("zero_point", zero_point)
+        if shaped.shape != self._scale.shape:
             raise ValueError(
-                f"scale has shape {scale.shape} and data has shape {data.shape}; "
-                f"pass one value, or one for each row, of shape {rows}"
+                f"zero_point has shape {zero_point.shape} and scale has shape "
+                f"{self._scale.shape}; pass one for each scale"
             )
+        return shaped
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: Array,
+        qzeros: Array,
+        scales: Array,
+        g_idx: Array | None = None,
+        *,
+        version: int = 1,
+    ) -> "Quantized":
+        """Return the (N, K) weight that a 4-bit GPTQ checkpoint holds, where its tensors are.
+
+        Parameters
+        ----------
+        qweight : int32, shape (K / 8, N)
+        qzeros : int32, shape (groups, N / 8)
+        scales : shape (groups, N)
+            Its type becomes the weight's `dtype`.
+        g_idx : shape (K,), optional
+            Each input's group. If it reorders them, the columns of `data` are sorted by group.
+        version : {1, 2}
+            Version 1 stores each zero point less one.
+        """
+        return cls._of_checkpoint(checkpoints.read_gptq(qweight, qzeros, scales, g_idx, version))
+
+    @classmethod
+    def from_awq(cls, qweight: Array, qzeros: Array, scales: Array) -> "Quantized":
+        """Return the (N, K) weight that a 4-bit AWQ checkpoint holds, where its tensors are.
+
+        Parameters
+        ----------
+        qweight : int32, shape (K, N / 8)
+        qzeros : int32, shape (groups, N / 8)
+        scales : shape (groups, N)
+            Its type becomes the weight's `dtype`.
+        """
+        return cls._of_checkpoint(checkpoints.read_awq(qweight, qzeros, scales))
+
+    @classmethod
+    def _of_checkpoint(cls, weight: checkpoints.Int4Weight) -> "Quantized":
+        data, scale, zero_point, group_size, order = weight
+        result = cls(data, scale, INT4, scale.dtype, block=(1, group_size), zero_point=zero_point)
+        result._order = order
+        return result
 
     @property
     def data(self) -> Array:
-        """The stored values: int8, or FP8 as uint8."""
+        """The stored codes: int8, or FP8 or pairs of int4 as uint8."""
         return self._data
 
     @property
     def scale(self) -> Array:
-        """The float32 factors, of shape `()` or one for each row."""
+        """The factors: one of shape `()`, or one for each row or block."""
         return self._scale
+
+    @property
+    def zero_point(self) -> Array | None:
+        """The code that stands for 0 under each scale, if it was given or chosen."""
+        return self._zero_point
+
+    @property
+    def block(self) -> Block | None:
+        """The values of the last two axes that share a scale, unless rows or all of them do."""
+        return self._block
 
     @property
     def format(self) -> str:
         """The name of the format."""
-        return self._format.name
+        return self._scheme.format.name
 
     @property
     def dtype(self) -> DType:
@@ -103,19 +220,47 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of `data`."""
-        return tuple(self._data.shape)
+        """The shape of the values."""
+        *rows, width = self._data.shape
+        return (*rows, width * self._scheme.codes_per_byte)
 
     def dequantize(self) -> Array:
-        """Return `data * scale` as a new array of `dtype`."""
-        dispatcher = dispatcher_for(Dequantize, self._format, self._dtype)
-        return dispatcher(data=self._data, scale=self._scale_column)["out"]
+        """Return the values as a new array of `dtype`."""
+        scale, zero_point, order = self._beside_rows()
+        dispatcher = dispatcher_for(Dequantize, self._scheme, self._dtype)
+        return dispatcher(data=self._data, scale=scale, zero_point=zero_point, order=order)["out"]
+
+    def _beside_rows(self) -> tuple[Array, Array | None, Array | None]:
+        """Return the scale, the zero point and the order. Those of rows are columns."""
+        scale, zero_point = self._scale, self._zero_point
+        if self._block is None and scale.ndim:
+            scale, zero_point = (
+                scale[..., None],
+                None if zero_point is None else zero_point[..., None],
+            )
+        return scale, zero_point, self._order
+
+    def _with_copies(
+        self, of_data: Callable[[Array], Array], of_others: Callable[[Array], Array]
+    ) -> "Quantized":
+        scale, zero_point, order = (
+            None if array is None else of_others(array)
+            for array in (self._scale, self._zero_point, self._order)
+        )
+        data, block = of_data(self._data), self._block
+        copy = Quantized(data, scale, self.format, self._dtype, block=block, zero_point=zero_point)
+        copy._order = order
+        return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Quantized, (self._data, self._scale, self.format, self._dtype.name)
+        arguments = (self._data, self._scale, self.format, self._dtype.name)
+        if self._block is None and self._zero_point is None:
+            return Quantized, arguments
+        make = partial(Quantized, block=self._block, zero_point=self._zero_point)
+        return make, arguments, (None, {"_order": self._order})
 
     def __repr__(self) -> str:
-        per = "row" if self._scale.ndim else "tensor"
+        per = self._block or ("row" if self._scale.ndim else "tensor")
         return f"<Quantized {self.format} per {per}, shape {self.shape}, from {self._dtype}>"
 
 
@@ -129,24 +274,29 @@ def _scalar_beside(data: Array, value: Real) -> Array:
         return cupy.asarray(scale)
 
 
-def quantize(array: Array, format: FormatArgument, *, per: str = "tensor") -> Quantized:
-    """Scale `array` so that its largest magnitude is the format's, and round it to that format.
+def quantize(array: Array, format: FormatArgument, *, per: str | Block = "tensor") -> Quantized:
+    """Scale `array` so that it fills the format's range, and round it to that format.
 
-    The maximum is found on the device: nothing synchronises, and the call can be captured.
+    The 8-bit formats map the largest magnitude to theirs. int4 maps the range from the least value
+    to the greatest, with 0 in it, to the codes 0 to 15. Nothing synchronises, and the call can be
+    captured.
 
     Parameters
     ----------
     array : array
         float16, bfloat16, float32 or float64.
-    format : {"float8_e4m3fn", "float8_e5m2", "int8"}
+    format : {"float8_e4m3fn", "float8_e5m2", "int8", "int4"}
         The name, or the type or dtype of that name.
-    per : {"tensor", "row"}
-        One scale for all, or one for each run along the last axis. Zeros alone get a scale of 1.
+    per : "tensor", "row" or (int, int)
+        One scale for all; one for each run along the last axis; or one for each block of the last
+        two axes, such as (1, 128). Zeros alone get a scale of 1.
     """
     parsed = _parse_format(format)
-    if per not in _GRANULARITIES:
-        raise ValueError(f"per={per!r} is unknown: {suggest(per, _GRANULARITIES)}")
+    block = _parse_block("per", per, parsed) if isinstance(per, tuple | list) else None
+    if block is None and per not in _GRANULARITIES:
+        hint = suggest(per, _GRANULARITIES)
+        raise ValueError(f"per={per!r} is unknown: {hint}; or pass a block, such as (1, 128)")
     array = as_array("array", array)
-    outputs = dispatcher_for(Quantize, parsed, per == "row")(array=array)
-    scale = outputs["row_scale" if per == "row" else "scale"]
-    return Quantized(outputs["data"], scale, format, array.dtype)
+    outputs = dispatcher_for(Quantize, Scheme(parsed, block), per == "row")(array=array)
+    data, scale, zero_point = outputs.values()
+    return Quantized(data, scale, format, array.dtype, block=block, zero_point=zero_point)

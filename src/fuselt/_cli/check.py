@@ -15,8 +15,7 @@ from fuselt._cli.cases import CASES, Case
 from fuselt._cli.layers import Operands, error_of, in_float64, tolerance
 from fuselt._cli.machine import current_gpu
 from fuselt._cli.output import Report, dotted, progress, table
-from fuselt._dtypes import FLOAT8S, Array
-from fuselt._passes.quantize import FP8_CAPABILITY
+from fuselt._dtypes import Array
 
 _LIBRARIES = ("cublasLt", "cublas", "nvrtc")
 _UNWRITTEN = -7777  # fills `out`, since recycled memory may already hold the answer
@@ -91,11 +90,8 @@ def _compute(case: Case, operands: Operands, out: Array, *, on_gpu: bool) -> tup
     return out.get() if on_gpu else out, ran_on
 
 
-def _may_refuse(case: Case, backend: str) -> bool:
-    if backend not in ("auto", BACKENDS[-1].name, "host"):  # those take anything
-        return True
-    needs_fp8 = backend != "host" and case.format is not None and case.format in FLOAT8S
-    return needs_fp8 and current_gpu().capability < FP8_CAPABILITY
+def _may_refuse(backend: str) -> bool:
+    return backend not in ("auto", BACKENDS[-1].name, "host")  # those take anything
 
 
 def _outcome(case: Case, backend: str, operands: Operands, expected: Array) -> Outcome:
@@ -111,7 +107,7 @@ def _outcome(case: Case, backend: str, operands: Operands, expected: Array) -> O
     except fuselt.LibraryNotFoundError:
         raise
     except (fuselt.FuseltError, RuntimeError) as error:  # CuPy's errors are the latter
-        may_refuse = isinstance(error, fuselt.UnsupportedError) and _may_refuse(case, backend)
+        may_refuse = isinstance(error, fuselt.UnsupportedError) and _may_refuse(backend)
         return Outcome(str(case), backend, "skipped" if may_refuse else "failed", detail=str(error))
 
     limit = 0.0 if case.is_exact else tolerance(case.dtype, case.shape[1])

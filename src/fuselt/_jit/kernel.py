@@ -16,6 +16,7 @@ Constant: TypeAlias = bool | int | DType
 
 _CUDA_TYPES = {
     "bool": "bool",
+    "int4": "int4_pair",
     "int8": "signed char",
     "int16": "short",
     "int32": "int",

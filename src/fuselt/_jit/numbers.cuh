@@ -15,6 +15,9 @@ struct e4m3 {
 struct e5m2 {
   unsigned char bits;
 };
+struct int4_pair {  // two codes from 0 to 15, the first in the low half
+  unsigned char bits;
+};
 
 template <class T>
 struct alignas(2 * sizeof(T)) Complex {
@@ -70,11 +73,24 @@ __forceinline__ auto widen(T value) {
   }
 }
 
+// Round to FP8 as `cvt.rn.satfinite` does, for GPUs that lack it.
+template <class T>
+__forceinline__ unsigned float8_bits(float value) {
+  constexpr int DROPPED = same<T, e4m3> ? 20 : 21, BIAS = same<T, e4m3> ? 7 : 15;
+  float size = fminf(fabsf(value), same<T, e4m3> ? 448 : 57344);
+  // Adding this leaves only the bits that the format has. The product then has its exponent.
+  float large = __uint_as_float(max(__float_as_uint(size) >> 23, 128u - BIAS) + DROPPED << 23);
+  float rebased = __fsub_rn(__fadd_rn(size, large), large) * __uint_as_float(BIAS << 23);
+  return value != value ? 0x7f : __float_as_uint(value) >> 31 << 7 | __float_as_uint(rebased) >> DROPPED;
+}
+
 // Round two values to nearest even, into one word with `low` first. FP8 saturates.
 template <class T>
 __forceinline__ unsigned narrow_pair(float low, float high) {
   unsigned pair;
-  if constexpr (is_float8<T>) {
+  if constexpr (is_float8<T> && __CUDA_ARCH__ < 890) {
+    pair = float8_bits<T>(low) | float8_bits<T>(high) << 8;
+  } else if constexpr (is_float8<T>) {
     unsigned short bytes;
     if constexpr (same<T, e4m3>)
       asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));

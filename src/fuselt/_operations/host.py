@@ -5,16 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fuselt._dtypes import (
-    FLOAT32,
-    FORMAT_LIMITS,
-    INT8,
-    Array,
-    DType,
-    accumulator,
-    storage,
-    work_type,
-)
+from fuselt._dtypes import INT8, Array, DType, accumulator, work_type
 from fuselt._operations.base import Arrays, Numbers
 from fuselt._problem.activations import Activation, Math
 from fuselt._problem.epilogue import ROLES, Reduction, evaluate, role_of
@@ -92,14 +83,3 @@ def reduce(values: Array, reduction: Reduction) -> Array:
     most = values.max(axis=-1, keepdims=True, initial=-np.inf)
     shift = np.where(np.isfinite(most), most, 0)
     return np.log(np.exp(values - shift).sum(axis=-1)) + shift[..., 0]
-
-
-def quantize(array: Array, format: DType, *, per_row: bool) -> tuple[Array, Array]:
-    """Return the stored values, and the scale with a last axis of 1 if it is per row."""
-    values, limit = array.astype(FLOAT32), np.float32(FORMAT_LIMITS[format])
-    largest = np.abs(values).max(axis=-1 if per_row else None, keepdims=per_row, initial=0)
-    scale = np.where(largest == 0, 1, np.maximum(largest / limit, np.finfo(FLOAT32).tiny))
-    quotients = np.clip(values / scale, -limit, limit)
-    if format == INT8:
-        quotients = np.rint(np.nan_to_num(quotients))
-    return quotients.astype(format).view(storage(format)), scale

@@ -11,18 +11,21 @@ from fuselt._problem.sizes import require_static, round_up, static
 from fuselt._problem.views import VECTOR_BYTES, View
 
 _MULTIPLE = VECTOR_BYTES  # of elements, so that it is enough for the 8-bit types too
+BLOCK_SCALES_MULTIPLE = 4  # cuBLASLt wants their rows padded to this, and no further
 
 
-def with_padding(view: View) -> View:
+def with_padding(view: View, multiple: int = _MULTIPLE) -> View:
     """Declare the zeros that `PadParameter` put after a vector or matrix."""
     require_static(*view.shape)
     rows, columns = (0, 0, *map(static, view.shape))[-2:]
-    return view._replace(padding=(-rows % _MULTIPLE, -columns % _MULTIPLE))
+    return view._replace(padding=(-rows % multiple, -columns % multiple))
 
 
 @dataclass(frozen=True)
 class PadParameter(Operation):
     """Copy an array of up to two axes into the corner of a larger one, filled with zeros."""
+
+    multiple: int = _MULTIPLE
 
     name = "Linear"
     operands = ("array", "padded")
@@ -31,7 +34,7 @@ class PadParameter(Operation):
 
     def check(self, arrays: Arrays) -> dict[str, Result]:
         array = arrays["array"]
-        shape = tuple(round_up(static(size), _MULTIPLE) for size in array.shape)
+        shape = tuple(round_up(static(size), self.multiple) for size in array.shape)
         return {"padded": Result(shape, array.dtype)}
 
     def plan(self, builder: Builder, views: Views) -> None:

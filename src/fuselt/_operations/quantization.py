@@ -2,74 +2,88 @@
 
 from dataclasses import dataclass
 
-from fuselt._dtypes import FLOAT32, DType, storage
-from fuselt._operations import checks, host
+from fuselt._dtypes import FLOAT32, INT4, UINT8, DType, accumulator, storage
+from fuselt._operations import checks, codes
 from fuselt._operations.base import Arrays, Numbers, Operation, Result, Views
-from fuselt._passes.quantize import dequantize, quantize
+from fuselt._passes.dequantize import dequantize
+from fuselt._passes.quantize import quantize
 from fuselt._plan.builder import Builder
-from fuselt._problem.sizes import require_static
+from fuselt._problem.quantized import Coded, Scheme
+from fuselt._problem.sizes import require_static, static
 
 
 @dataclass(frozen=True)
 class Quantize(Operation):
-    """Divide by the scale that maps the largest magnitude to the format's largest."""
+    """Divide by the scales that fit the values to the format, and round."""
 
-    format: DType
-    per_row: bool
+    scheme: Scheme
+    per_row: bool  # if there is no block
 
     name = "quantize"
-    operands = ("array", "data", "row_scale", "scale")
+    operands = ("array", "data", "scale", "zero_point")
     required = ("array",)
-    written = ("data", "row_scale", "scale")
-    have_rows = ("array", "data", "row_scale")
+    written = ("data", "scale", "zero_point")
+
+    def __post_init__(self) -> None:
+        if self.scheme.block is None or self.scheme.block[0] == 1:  # else a block has several rows
+            has_one_scale = self.scheme.block is None and not self.per_row
+            object.__setattr__(self, "have_rows", self.operands[: 2 if has_one_scale else None])
 
     def check(self, arrays: Arrays) -> dict[str, Result]:
-        array = arrays["array"]
+        array, scheme = arrays["array"], self.scheme
         checks.require_real("array", array.dtype)
         if array.ndim == 0:
             raise ValueError("array has shape (); pass one with at least one axis")
-        data = Result(array.shape, storage(self.format))
-        if self.per_row:
-            return {"data": data, "row_scale": Result((*array.shape[:-1], 1), FLOAT32)}
-        return {"data": data, "scale": Result((), FLOAT32)}
+        width, odd = divmod(static(array.shape[-1]), scheme.codes_per_byte)
+        if odd:
+            raise ValueError(
+                f"array has shape {array.shape}, and int4 packs pairs along the last axis; "
+                "pad that to an even size"
+            )
+        if scheme.block:
+            scales = scheme.grid(array.shape)
+        else:
+            scales = (*array.shape[:-1], 1) if self.per_row else ()
+        results = {
+            "data": Result((*array.shape[:-1], width), storage(scheme.format)),
+            "scale": Result(scales, FLOAT32),
+        }
+        return results | ({"zero_point": Result(scales, UINT8)} if scheme.format == INT4 else {})
 
     def plan(self, builder: Builder, views: Views) -> None:
-        require_static(
-            views["data"].shape[-1]
-        )  # one-byte rows need more alignment than a class tells
-        data = views["data"].at_least_2d()._replace(dtype=self.format)
-        scale = views["row_scale" if self.per_row else "scale"]
-        quantize(builder, views["array"].at_least_2d(), data, scale, per_row=self.per_row)
+        out = Coded.of(self.scheme, views["data"], views["scale"], views.get("zero_point"))
+        quantize(builder, views["array"].at_least_2d(), out, per_row=self.per_row)
 
     def compute(self, arrays: Arrays, scalars: Numbers) -> None:
-        scale = arrays["row_scale" if self.per_row else "scale"]
-        arrays["data"][...], scale[...] = host.quantize(
-            arrays["array"], self.format, per_row=self.per_row
-        )
+        results = codes.quantize(self.scheme, arrays["array"], per_row=self.per_row)
+        for name, result in zip(self.written, results, strict=True):
+            if name in arrays:
+                arrays[name][...] = result
 
 
 @dataclass(frozen=True)
 class Dequantize(Operation):
-    """`data * scale`."""
+    """`(data - zero_point) * scale`."""
 
-    format: DType
+    scheme: Scheme
     dtype: DType
 
     name = "dequantize"
-    operands = ("data", "scale", "out")
+    operands = ("data", "scale", "zero_point", "order", "out")
     required = ("data", "scale")
     written = ("out",)
-    have_rows = ("data", "scale", "out")
-    may_lack_rows = ("scale",)
+    have_rows = ("data", "scale", "zero_point", "out")
+    may_lack_rows = ("scale", "zero_point")
 
     def check(self, arrays: Arrays) -> dict[str, Result]:
-        return {"out": Result(arrays["data"].shape, self.dtype)}
+        require_static(arrays["data"].shape[-1])
+        return {"out": Result(self.scheme.logical_shape(arrays["data"].shape), self.dtype)}
 
     def plan(self, builder: Builder, views: Views) -> None:
-        require_static(*views["data"].shape[-1:])
-        data = views["data"].at_least_2d()._replace(dtype=self.format)
-        dequantize(builder, data, views["scale"], views["out"].at_least_2d())
+        others = map(views.get, ("zero_point", "order"))
+        coded = Coded.of(self.scheme, views["data"], views["scale"], *others)
+        dequantize(builder, coded, views["out"].at_least_2d())
 
     def compute(self, arrays: Arrays, scalars: Numbers) -> None:
-        wide = FLOAT32 if self.dtype.itemsize < 8 else self.dtype
-        arrays["out"][...] = arrays["data"].view(self.format).astype(wide) * arrays["scale"]
+        parts = map(arrays.get, self.operands[:-1])
+        arrays["out"][...] = codes.dequantize(self.scheme, accumulator(self.dtype), *parts)

@@ -1,10 +1,10 @@
-// Find the largest magnitude, and divide by the scale that maps it to LIMIT.
+// Find the largest magnitude, and divide by the scale that maps it to the format's.
 //
 // PER_ROW does both in one launch, a row of threads to each row. Per tensor it takes two: one that
 // FINDS_MAXIMA and leaves each block's maximum in `maxima`, and one that reduces those and divides.
-// Magnitudes are compared as bit patterns, which lets NaN win. Where `out` is wider than the
-// source, the rest becomes zero.
+// Where `out` is wider than the source, the rest becomes zero.
 
+#include "codes.cuh"
 #include "matrix.cuh"
 
 // Return the largest `value` of `warps` consecutive warps.
@@ -44,29 +44,15 @@ __forceinline__ unsigned largest_in_row(const Arguments& p, const Row& row) {
   unsigned largest = 0;
   for_each_vector_in_row(p, row, [&](i64, Vector<float, VECTOR_WIDTH> values) {
 #pragma unroll
-    for (int i = 0; i < VECTOR_WIDTH; ++i)
-      largest = max(largest, __float_as_uint(values.at[i]) & 0x7fffffff);
+    for (float value : values.at) largest = max(largest, magnitude(value));
   });
   return largest;
 }
 
-__forceinline__ float scale_for(unsigned largest) {
-  constexpr float SMALLEST_NORMAL = 1.17549435e-38f;
-  float scale = __uint_as_float(largest) / LIMIT;
-  return largest == 0 ? 1 : scale < SMALLEST_NORMAL ? SMALLEST_NORMAL : scale;
-}
-
 __forceinline__ void divide_row(const Arguments& p, const Row& row, float scale) {
-  float reciprocal = 1 / scale;
+  Divisor divisor = Divisor::of(scale);
   for_each_vector_in_row(p, row, [&](i64 column, Vector<float, VECTOR_WIDTH> values) {
-#pragma unroll
-    for (int i = 0; i < VECTOR_WIDTH; ++i) {
-      // One correction gives the rounded quotient, at a third of a division's cost.
-      float estimate = values.at[i] * reciprocal;
-      float quotient = fmaf(fmaf(-estimate, scale, values.at[i]), reciprocal, estimate);
-      values.at[i] = is_float8<Result> ? quotient : float(__float2int_rn(quotient));
-    }
-    write(p.out, row, column, p.extent.columns, convert_all<Result>(values));
+    write(p.out, row, column, p.extent.columns, codes_of<Result>(values, divisor));
   });
 }
 
@@ -78,7 +64,7 @@ KERNEL(Arguments p) {
   float scale = 1;
   if constexpr (!PER_ROW && !FINDS_MAXIMA) {
     for (int i = thread; i < p.maxima_count; i += THREADS) largest = max(largest, maxima[i]);
-    scale = scale_for(largest_of(largest, THREADS / 32));
+    scale = scale_for<Result>(largest_of(largest, THREADS / 32));
     if (thread + blockIdx.x + blockIdx.y + blockIdx.z == 0)
       *reinterpret_cast<float*>(p.scale.data) = scale;
   }
@@ -87,7 +73,7 @@ KERNEL(Arguments p) {
          top += gridDim.y * i64(blockDim.y)) {
       Row row(p.extent, batch, top + threadIdx.y);
       if constexpr (PER_ROW) {
-        scale = scale_for(largest_of(largest_in_row(p, row), blockDim.x / 32));
+        scale = scale_for<Result>(largest_of(largest_in_row(p, row), blockDim.x / 32));
         if (threadIdx.x == 0 && row.index < p.extent.rows) element<float>(p.scale, row, 0) = scale;
       }
       if constexpr (FINDS_MAXIMA) largest = max(largest, largest_in_row(p, row));

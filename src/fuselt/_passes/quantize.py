@@ -1,34 +1,26 @@
-"""Quantising a matrix and undoing that, and what the formats need of the GPU."""
+"""From values to codes."""
 
 import math
 from pathlib import Path
 
-from fuselt._dtypes import FLOAT8S, FLOAT32, FORMAT_LIMITS, INT32, DType
+from fuselt._dtypes import FLOAT32, INT32
 from fuselt._errors import UnsupportedError
 from fuselt._jit.arguments import Extent, Matrix
 from fuselt._jit.kernel import Constant
-from fuselt._passes.apply_epilogue import apply_epilogue
+from fuselt._passes.copy import as_matrix
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import MAX_GRID, THREADS, add_kernel, all_aligned, vector_width
 from fuselt._plan.steps import LaunchShape
 from fuselt._plan.target import Target
-from fuselt._problem.epilogue import Epilogue
-from fuselt._problem.sizes import ceil_div
+from fuselt._problem.quantized import Coded, Scheme
+from fuselt._problem.sizes import ceil_div, ceil_power, round_up, static
 from fuselt._problem.variables import NULL
-from fuselt._problem.views import View
+from fuselt._problem.views import VECTOR_BYTES, View
 
-FP8_CAPABILITY = (8, 9)
 _UNROLL = 2
 _BLOCKS_PER_SM = 8
-
-
-def require_format(target: Target, format: DType) -> None:
-    """Refuse FP8 on a GPU that has none."""
-    if format in FLOAT8S and target.capability < FP8_CAPABILITY:
-        raise UnsupportedError(
-            f"{format} needs a GPU of compute capability 8.9 or later, and {target.name} has "
-            "{}.{}; use 'int8'".format(*target.capability)
-        )
+_MOST_WARP_VECTORS = 512  # in a block of values that one warp takes alone
+_MOST_BLOCKS = 2**32 - THREADS  # of values, which the kernel counts in 32 bits
 
 
 def _launch_shape(target: Target, out: View, width: int, *, per_row: bool) -> LaunchShape:
@@ -45,11 +37,8 @@ def _launch_shape(target: Target, out: View, width: int, *, per_row: bool) -> La
     return LaunchShape((x, y, z), (across, down, 1))
 
 
-def quantize(builder: Builder, source: View, out: View, scale: View, *, per_row: bool) -> None:
+def _by_magnitude(builder: Builder, source: View, out: View, scale: View, *, per_row: bool) -> None:
     """Fill `out`, which may be wider than `source`, and the scale of each row or of the whole."""
-    require_format(builder.target, out.dtype)
-    if scale.is_empty:
-        return
     width = vector_width(source.dtype, out.dtype)
     shape = _launch_shape(builder.target, out, width, per_row=per_row)
     blocks = 0 if per_row else math.prod(shape.grid)
@@ -59,14 +48,13 @@ def quantize(builder: Builder, source: View, out: View, scale: View, *, per_row:
         "ALIGNED": all_aligned([source, out], width) and source.shape == out.shape,
         "VECTOR_WIDTH": width,
         "UNROLL": _UNROLL,
-        "LIMIT": int(FORMAT_LIMITS[out.dtype]),
         "PER_ROW": per_row,
     }
     arguments = {
         "extent": Extent.of(out.shape),
         "source": Matrix.of(source),
         "out": Matrix.of(out),
-        "scale": Matrix.of(scale.broadcast((*out.shape[:-1], 1))),
+        "scale": Matrix.of(scale),
         "source_columns": source.shape[-1],
         "maxima": NULL if per_row else builder.dense_scratch((blocks,), INT32).address,
         "maxima_count": blocks,
@@ -83,8 +71,66 @@ def quantize(builder: Builder, source: View, out: View, scale: View, *, per_row:
         )
 
 
-def dequantize(builder: Builder, data: View, scale: View, out: View) -> None:
-    """Fill `out` with `data` times its scales, which is the epilogue of a quantised product."""
-    if not out.is_empty:
-        epilogue = Epilogue.of(out=out, column_scale=scale.broadcast(out.shape))
-        apply_epilogue(builder, epilogue, data, FLOAT32)
+def _in_blocks(builder: Builder, source: View, out: Coded, height: int, width: int) -> None:
+    *batch, rows, columns = source.max_shape
+    blocks = math.prod(batch) * max(1, ceil_div(rows, height)) * max(1, ceil_div(columns, width))
+    if blocks > _MOST_BLOCKS:
+        raise UnsupportedError("the array has 2**32 blocks or more; pass larger blocks")
+    vector = math.gcd(8, width, columns)
+    across = ceil_div(min(width, max(columns, 1)), vector * _UNROLL)
+    vectors = across * min(height, max(rows, 1))
+    lanes = THREADS if vectors > _MOST_WARP_VECTORS else min(32, ceil_power(vectors))
+    add_kernel(
+        builder,
+        Path(__file__).with_name("quantize_blocks.cu"),
+        LaunchShape((ceil_div(blocks * lanes, THREADS), 1, 1), (lanes, THREADS // lanes, 1)),
+        constants={
+            "Source": source.dtype,
+            "Result": out.scheme.format,
+            "ALIGNED": vector == 8 and all_aligned([source], vector),
+            "VECTOR_WIDTH": vector,
+        },
+        arguments={
+            "extent": Extent.of(source.shape),
+            "source": Matrix.of(source),
+            "out": Matrix.of(out.data),
+            "scale": Matrix.of(out.scale),
+            "zero_point": Matrix.of(out.zero_point or out.scale),
+            "block_height": height,
+            "block_width": width,
+            "lanes_across": min(lanes, ceil_power(across)),
+        },
+        writes=[out.data, out.scale, out.zero_point or out.scale],
+        summary=f"scaled to {out.scheme.format}, in blocks",
+    )
+
+
+def quantize(builder: Builder, source: View, out: Coded, *, per_row: bool = True) -> None:
+    """Fill `out`, whose data is new. With no block, it has a scale `per_row` or one for all."""
+    scheme = out.scheme
+    if out.scale.is_empty and (scheme.block or per_row):
+        return
+    if scheme.scales_sums:
+        data = out.data.resized(source.shape[-2], static(source.shape[-1]) + out.data.padding[1])
+        _by_magnitude(builder, source, data or out.data, out.scale, per_row=per_row)
+    elif scheme.block or per_row:
+        _in_blocks(builder, source, out, *(scheme.block or (1, max(2, static(source.shape[-1])))))
+    else:
+        source = as_matrix(builder, source, "the array")
+        data, scale, zero_point = (view and view.as_matrix() for view in out[1:4])
+        assert data is not None
+        assert scale is not None
+        rows, columns = source.max_shape
+        whole = Coded(scheme, data, scale, zero_point)
+        _in_blocks(builder, source, whole, max(1, rows), max(2, columns))
+
+
+def quantized(builder: Builder, x: View, scheme: Scheme, *, per_row: bool) -> Coded:
+    """Return `x` as 8-bit codes in scratch. With no block, its rows are padded with zeros."""
+    outer, k = x.shape[:-1], static(x.shape[-1])
+    data = builder.dense_scratch((*outer, round_up(k, VECTOR_BYTES)), scheme.format)
+    data = data._replace(shape=x.shape, padding=(0, 0 if scheme.block else -k % VECTOR_BYTES))
+    scales = scheme.grid(x.shape) if scheme.block else (*outer, 1) if per_row else ()
+    coded = Coded.of(scheme, data, builder.dense_scratch(scales, FLOAT32))
+    quantize(builder, x, coded, per_row=per_row)
+    return coded

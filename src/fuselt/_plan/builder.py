@@ -13,6 +13,7 @@ from fuselt._options import Options
 from fuselt._plan.steps import Plan, Step
 from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem
+from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import Dynamic, Size, lower, round_up, upper
 from fuselt._problem.variables import SCRATCH
 from fuselt._problem.views import VECTOR_BYTES, View, dense_strides
@@ -79,6 +80,10 @@ class Backend(ABC):
     @abstractmethod
     def emit(self, builder: "Builder", problem: Problem, config: Any) -> None:
         """Add the steps that compute `problem`."""
+
+    def emit_quantized(self, builder: "Builder", problem: QuantizedProblem) -> bool:
+        """Add steps that read the codes as they are, if that can be done and pays. Say if so."""
+        return False
 
     def tolerates_pdl(self, target: Target) -> bool:
         """Say whether its launches are still right if the kernel before lets them start early."""
@@ -240,6 +245,17 @@ class Builder:
             raise
         finally:
             self._scratch_top = top
+
+    @contextmanager
+    def acting_as(self, backend: str, choice: Choice) -> Iterator[None]:
+        """Enter a `scope` whose steps are those of one backend."""
+        outer = self.backend, self.choice
+        self.backend, self.choice = backend, choice
+        try:
+            with self.scope():
+                yield
+        finally:
+            self.backend, self.choice = outer
 
     def build(self) -> Plan:
         """Return the plan. One with no product is named for the forced or the last backend."""

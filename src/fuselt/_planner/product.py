@@ -114,13 +114,8 @@ def emit(
     builder: Builder, backend: Backend, problem: Problem, config: Config, choice: Choice
 ) -> None:
     """Have one backend add its steps."""
-    outer = builder.backend, builder.choice
-    builder.backend, builder.choice = backend.name, choice
-    try:
-        with builder.scope():
-            backend.emit(builder, problem, config)
-    finally:
-        builder.backend, builder.choice = outer
+    with builder.acting_as(backend.name, choice):
+        backend.emit(builder, problem, config)
 
 
 def plan_alone(context: Context, problem: Problem, choice: Choice) -> Plan | None:

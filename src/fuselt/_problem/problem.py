@@ -29,6 +29,8 @@ class Problem(NamedTuple):
     b_parts: View | None = None  # `b` as the bfloat16 parts of bf16x3, if those have been made
     is_prepared: bool = False  # `b` is a `Linear`'s, which makes its parts once and keeps them
     k_varies: bool = False  # K, and not M, follows the call's row count, as in a weight's gradient
+    # The scales of FP8 blocks of `a` and `b`, as cuBLASLt takes them. Such a problem is never cut.
+    block_scales: tuple[View, View] | None = None
 
     @property
     def m(self) -> Size:

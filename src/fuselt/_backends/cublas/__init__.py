@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import ClassVar
 
-from fuselt._backends.cublas import defects, interleaving, limits, padding
+from fuselt._backends.cublas import block_scales, defects, interleaving, limits, padding
 from fuselt._backends.cublas.algorithms import NoAlgorithmError, tuning_queries
 from fuselt._backends.cublas.config import LibraryConfig
 from fuselt._backends.cublas.fusion import add_library_call
@@ -24,6 +24,7 @@ from fuselt._planner.rewrites import bf16x3
 from fuselt._planner.rewrites.gating import gate_in_a_pass
 from fuselt._planner.rewrites.pieces import axis_to_save_scratch, cut_in_half
 from fuselt._problem.problem import Problem
+from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import static
 from fuselt._problem.views import VECTOR_BYTES
 
@@ -109,6 +110,16 @@ class CublasLt(_LibraryBackend):
     name = "cublaslt"
     is_lt = True
     is_tunable = True
+
+    def emit_quantized(self, builder: Builder, problem: QuantizedProblem) -> bool:
+        if not block_scales.supports(builder.context, problem):
+            return False
+        try:
+            with builder.scope():
+                block_scales.emit(builder, problem)
+        except (NoAlgorithmError, OverBudgetError):
+            return False
+        return True
 
     def candidates(self, context: Context, problem: Problem) -> Iterator[LibraryConfig]:
         """Yield each way to pad and to fuse, and for each new plan the heuristic's best answers."""

@@ -16,7 +16,12 @@ from fuselt._backends.cublas.layouts import (
     overlaps_in_batches,
     without_copy,
 )
-from fuselt._backends.cublas.options import reduction_mask, sm_count_target, workspace_limit
+from fuselt._backends.cublas.options import (
+    has_scale_modes,
+    reduction_mask,
+    sm_count_target,
+    workspace_limit,
+)
 from fuselt._backends.cublas.padding import GemmForm
 from fuselt._backends.cublas.step import Addresses, LibraryStep
 from fuselt._dtypes import FLOAT8S, FLOAT32, FLOAT64, HALVES, DType
@@ -37,7 +42,6 @@ LIBRARY_ACTIVATIONS: dict[Activation, lt.Epilogue] = {
 }
 # Those operands of `z` that the library can take.
 _LIBRARY_OPERANDS = {"out", "c", "bias", "row_scale", "column_scale", "alpha", "beta"}
-_VECTOR_SCALES_VERSION = (12, 9)
 _GEMM_WORKSPACE = 8 << 20  # gemm cannot say what it needs, and more gains it little
 
 
@@ -165,11 +169,7 @@ class _Fusion:
             return False
         if self.builder.options.batch_invariant:
             return False  # whether and how it takes them depends on the rows
-        target = self.builder.target
-        has_vectors = (
-            target.capability == (9, 0) and target.cublas_version >= _VECTOR_SCALES_VERSION
-        )
-        return has_vectors or self._scaling == lt.MatrixScale.SCALAR_32F
+        return has_scale_modes(self.builder.target) or self._scaling == lt.MatrixScale.SCALAR_32F
 
     def add(self, level: Fused) -> None:
         """Add the call, the copies that it needs, and the pass that does the rest."""
@@ -206,8 +206,12 @@ class _Fusion:
                 defects.UNALIGNED_BIAS.record(builder)
             vector = library_vector(builder, "the bias", bias, d.dtype, form.n)
             addresses, flags = addresses._replace(bias=vector.address), flags | lt.Epilogue.BIAS
-        if fused.is_scaled:
+        scaling = self._scaling if fused.is_scaled else None
+        if scaling is not None:
             addresses = self._with_scales(addresses)
+        elif problem.block_scales:
+            scaling, (of_a, of_b) = lt.MatrixScale.BLK128x128_32F, problem.block_scales
+            addresses = addresses._replace(a_scale=of_b.address, b_scale=of_a.address)
 
         matrices = (first, second, (added, form.out_is_column_major), (d, form.out_is_column_major))
         a_layout, b_layout, c_layout, d_layout = filter(
@@ -227,8 +231,10 @@ class _Fusion:
             epilogue=lt.Epilogue(flags or lt.Epilogue.DEFAULT),
             addend=None if c is None else "residual" if "residual" in fused else "c",
             c_is_d=c is not None and added.address == d.address,
-            scaling=self._scaling if fused.is_scaled else None,
-            fast_accumulation=options.fp8_fast_accumulation and problem.dtype in FLOAT8S,
+            scaling=scaling,
+            fast_accumulation=options.fp8_fast_accumulation
+            and problem.dtype in FLOAT8S
+            and not problem.block_scales,
             sm_count_target=sm_count_target(builder.context),
             reduction_mask=reduction_mask(options, problem),
             workspace_limit=workspace_limit(builder.context),

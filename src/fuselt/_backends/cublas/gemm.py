@@ -10,6 +10,8 @@ from fuselt._problem.sizes import Size, resolved
 TOO_LITTLE_TO_SPLIT = 4096  # bytes of workspace
 # Algorithm 66 asks for a 4-byte tile counter, and runs as fast without it.
 OPTIONAL_WORKSPACE = 16
+SCALE_BLOCK = 128  # the terms under one block scale
+SCALE_MULTIPLE = 4  # of the length of a row of block scales, and so of M
 
 GemmAxis: TypeAlias = Literal["m", "n", "k"]  # for a row-major result, m is the problem's N
 
@@ -50,7 +52,7 @@ class Gemm(NamedTuple):
     epilogue: lt.Epilogue
     addend: Literal["c", "residual"] | None  # what C is; a residual may be added after rounding
     c_is_d: bool
-    scaling: lt.MatrixScale | None
+    scaling: lt.MatrixScale | None  # A's; under its blocks of 128x128, B has blocks of 128
     fast_accumulation: bool
     sm_count_target: int
     reduction_mask: lt.ReductionScheme

@@ -5,6 +5,7 @@ from fuselt._dtypes import BFLOAT16, FLOAT16
 from fuselt._options import Options
 from fuselt._plan.builder import Context
 from fuselt._plan.precision import may_split
+from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem
 
 
@@ -32,3 +33,8 @@ def sm_count_target(context: Context) -> int:
     """Return the multiprocessors that the library should plan for; 0 is all of them."""
     carveout = context.options.sm_carveout
     return max(1, context.target.multiprocessors - carveout) if carveout else 0
+
+
+def has_scale_modes(target: Target) -> bool:
+    """Say whether FP8 may have a scale for each row, or for each block of 128 terms."""
+    return target.capability == (9, 0) and target.cublas_version >= (12, 9)

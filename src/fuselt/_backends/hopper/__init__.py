@@ -61,7 +61,7 @@ def _axis_to_halve(problem: Problem) -> Axis:
 
 
 class Hopper(Backend):
-    """Half types, TF32 and bf16x3 on compute capability 9.0.
+    """Half types, 8-bit codes, TF32 and bf16x3 on compute capability 9.0.
 
     Every tile adds a sum's terms in the same order, so the bits depend on no size but K.
     """
@@ -78,21 +78,18 @@ class Hopper(Backend):
         options, (_, n, k) = context.options, problem.max_mnk
         if context.target.capability != (9, 0):
             return "needs compute capability 9.0"
-        if problem.dtype not in HALVES and (
-            problem.dtype != FLOAT32 or options.fp32_precision == "ieee"
-        ):
-            return "multiplies float16 and bfloat16, and float32 as 'tf32' or 'bf16x3'"
+        is_rounded = problem.dtype == FLOAT32 and options.fp32_precision != "ieee"
+        if not (problem.dtype in HALVES or is_rounded or problem.epilogue.is_scaled):
+            return "multiplies half types, quantised operands, and float32 as 'tf32' or 'bf16x3'"
         if _is_split(context, problem) and not problem.a.dtype == problem.b.dtype == FLOAT32:
             return "takes two float32 matrices under 'bf16x3'"
         if problem.epilogue.reduction and options.batch_invariant:
             return "reduces rows in an order that depends on their number"
         if problem.epilogue.reduction and _is_split(context, problem):
             return "cannot reduce rows under 'bf16x3', which may take several launches"
-        if problem.epilogue.is_scaled:
-            return "has no scales"
         if problem.out.dtype not in (*HALVES, FLOAT32):
             return "writes float16, bfloat16 and float32"
-        if sum_type(options, problem) != FLOAT32:
+        if sum_type(options, problem) != problem.accumulator:
             return "has no float16 sums (allow_fp16_accumulation=True)"
         if n > _MOST_INDICES or k > _MOST_TERMS:
             return "takes no N over 2**30 and no K over 2**20"

@@ -39,7 +39,7 @@ class TileEpilogue {
 #pragma unroll
     for (auto& slab : sums)
 #pragma unroll
-      for (float& sum : slab) sum = 0;
+      for (Accumulator& sum : slab) sum = 0;
   }
 
   __forceinline__ void apply(const Arguments& p, const Tile& tile, const HeldInputs& held,

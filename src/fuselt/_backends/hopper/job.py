@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
 from fuselt._backends.hopper.tiles import SLAB, SWIZZLE_BYTES, TILES, Tile
+from fuselt._dtypes import FLOAT8S
 from fuselt._plan.builder import Context
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.rival import library_has_epilogue, unmerged_batches_us
@@ -48,7 +49,8 @@ class Job(NamedTuple):
     stores_by_tma: bool
     activation_cost: float  # against that of GELU
     saves: bool  # `z`, for a backward pass
-    parameter_arrays: int  # of a formula
+    parameter_arrays: int  # of a formula, and the scales of codes
+    sums_by_stage: bool  # which takes a second set of accumulators
     matrix_addends: int
     holds_addend: bool  # there is one, which waits in registers during the product
     library_has_epilogue: bool
@@ -57,7 +59,7 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, context: Context, problem: Problem) -> "Job":
-        """Describe a product of half types or TF32."""
+        """Describe a product of half types, TF32 or 8-bit codes."""
         target, activation, (m, n, k) = context.target, problem.activation, problem.max_mnk
         a_form, b_form = forms_of(problem)
         forms, matrices = ((problem.a, a_form), (problem.b, b_form)), addends(problem)[1].values()
@@ -82,7 +84,8 @@ class Job(NamedTuple):
             stores_by_tma=reduces or bool(tma_outputs(problem)),
             activation_cost=activation.instructions / GELU.instructions,
             saves="saved_z" in problem.epilogue,
-            parameter_arrays=len(activation.array_parameters),
+            parameter_arrays=len(activation.array_parameters) + 2 * problem.epilogue.is_scaled,
+            sums_by_stage=problem.dtype in FLOAT8S and not context.options.fp8_fast_accumulation,
             matrix_addends=len(matrices),
             holds_addend=is_one_half_matrix and has_whole_vectors and all_aligned(matrices, 8),
             library_has_epilogue=library_has_epilogue(problem),
@@ -104,6 +107,8 @@ class Job(NamedTuple):
         if tile.sums_per_thread > max(
             32 * self.branches, _MOST_UNROLLED_GELUS / (self.activation_cost or 1)
         ):
+            return False
+        if self.sums_by_stage and tile.sums_per_thread > 96:
             return False
         if self.activation_cost and self.result_bytes == 4:
             return tile.sums_per_thread <= 112  # exact functions outgrow the instruction cache

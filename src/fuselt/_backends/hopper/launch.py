@@ -88,6 +88,7 @@ def _add_kernel(
             "TILE_N": tile.n,
             "PINGPONG": tile.is_pingpong,
             "SWEEPS": job.span_tiles(tile) > 1,
+            "SUMS_BY_STAGE": job.sums_by_stage,
             "STAGES": memory.stages,
             "PATCH_COLUMNS": patch_columns,
             "PATCH_BUFFERS": memory.patch_buffers,
@@ -114,7 +115,11 @@ def _add_kernel(
             **(groups.arguments() if groups else {}),
         },
         preamble=wgmma_source(
-            problem.dtype, tile.n, a_is_k_major=a_is_k_major, b_is_k_major=b_is_k_major
+            problem.a.dtype,
+            problem.b.dtype,
+            tile.n,
+            a_is_k_major=a_is_k_major,
+            b_is_k_major=b_is_k_major,
         ),
         compute_type=compute_type(builder.options, problem),
     )

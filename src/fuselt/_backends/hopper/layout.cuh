@@ -16,7 +16,7 @@ constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
 constexpr int PATCH_ROWS = 16, PATCH_ROW_BYTES = PATCH_COLUMNS * sizeof(Result);
 constexpr int PATCH_BYTES = PATCH_ROWS * PATCH_ROW_BYTES;
 
-using Accumulators = float[SLABS][TILE_N / 2];
+using Accumulators = Accumulator[SLABS][TILE_N / 2];
 
 // The three warpgroups start with 168 registers a thread, and share them out anew.
 constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fuselt._backends.hopper.tiles import SWIZZLE_BYTES
-from fuselt._dtypes import HALVES, DType
+from fuselt._dtypes import FLOAT8S, HALVES, DType
 from fuselt._passes.copy import aligned_copy
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import all_aligned
@@ -35,8 +35,13 @@ def _straddles(view: View) -> bool:
     return divisor(view.strides[-2]) % SWIZZLE_BYTES != 0
 
 
+def _type_of(view: View, problem: Problem) -> DType:
+    """Each FP8 matrix keeps its own format."""
+    return view.dtype if problem.dtype in FLOAT8S else problem.dtype
+
+
 def _form_of(view: View, problem: Problem, *, must_be_k_major: bool) -> Form:
-    has_type = view.dtype == problem.dtype
+    has_type = view.dtype == _type_of(view, problem)
     if has_type and _is_addressable(view):
         return Form(is_k_major=True, is_copied=False, straddles=_straddles(view))
     is_thin = upper(view.shape[-2]) < _LEAST_BOX_ROWS
@@ -50,12 +55,12 @@ def _form_of(view: View, problem: Problem, *, must_be_k_major: bool) -> Form:
 
 def forms_of(problem: Problem) -> tuple[Form, Form]:
     """Return the forms of `a` and `b`."""
-    is_tf32 = problem.dtype not in HALVES  # wgmma transposes only half types
+    is_fixed = problem.dtype not in HALVES  # wgmma transposes only half types
     # A box must start on a 16-byte boundary, in the second half of a gated weight too.
     splits_a_vector = problem.activation.gated and divisor(problem.out.shape[-1]) % 8 != 0
     return (
-        _form_of(problem.a, problem, must_be_k_major=is_tf32),
-        _form_of(problem.b, problem, must_be_k_major=is_tf32 or splits_a_vector),
+        _form_of(problem.a, problem, must_be_k_major=is_fixed),
+        _form_of(problem.b, problem, must_be_k_major=is_fixed or splits_a_vector),
     )
 
 
@@ -78,10 +83,11 @@ def _in_form(builder: Builder, name: str, view: View, dtype: DType, form: Form) 
 def with_addressable_matrices(builder: Builder, problem: Problem) -> Problem:
     """Copy those that need it."""
     a_form, b_form = forms_of(problem)
-    b = _in_form(builder, "the weight", problem.b, problem.dtype, b_form)
+    b = _in_form(builder, "the weight", problem.b, _type_of(problem.b, problem), b_form)
     if a_form.is_copied:
         builder.require_room()  # for pieces of `a` that are worth a launch
-    return problem.with_views(a=_in_form(builder, "x", problem.a, problem.dtype, a_form), b=b)
+    a = _in_form(builder, "x", problem.a, _type_of(problem.a, problem), a_form)
+    return problem.with_views(a=a, b=b)
 
 
 def tma_outputs(problem: Problem) -> list[View]:

@@ -82,6 +82,32 @@ __forceinline__ void multiply(const Arguments& p, int turn, bool is_last, int fi
   previous.release();
 }
 
+// The same for FP8, of whose sums the tensor cores keep 13 bits: each stage's goes on in float32.
+__forceinline__ void multiply_by_stage(const Arguments& p, int turn, bool is_last, int first_slab,
+                                       Accumulators& sums) {
+  int steps = (int(p.k) + TILE_K - 1) / TILE_K;
+  Ring ring(u64(turn) * steps);
+  Accumulators part;
+#pragma unroll
+  for (auto& slab : sums)
+#pragma unroll
+    for (Accumulator& sum : slab) sum = 0;
+  if (PINGPONG && turn > 0) wait_for_turn(turn);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, ring.advance()) {
+    ring.wait_until_full();
+    u32 stage = ring.stage_address();
+    start_stage_product(part, stage + first_slab * SLAB_BYTES, stage + A_BYTES, false);
+    wait_for_sums(part);
+    ring.release();
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab)
+#pragma unroll
+      for (int i = 0; i < TILE_N / 2; ++i) sums[slab][i] += part[slab][i];
+  }
+  if (PINGPONG && !is_last) pass_turn_to(turn + 1);
+}
+
 constexpr bool ALTERNATES_SPANS = PINGPONG && !SWEEPS;
 
 __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Tile first, int warp) {
@@ -99,7 +125,8 @@ __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Til
       HeldInputs held = prefetch_epilogue(p, tile);
       Accumulators sums;
       epilogue.prepare(sums);
-      multiply(p, SWEEPS ? turn : span, is_last, first_slab, sums);
+      if constexpr (SUMS_BY_STAGE) multiply_by_stage(p, span, is_last, first_slab, sums);
+      else multiply(p, SWEEPS ? turn : span, is_last, first_slab, sums);
       epilogue.apply(p, tile, held, sums);
     }
     epilogue.end_span(p, first);

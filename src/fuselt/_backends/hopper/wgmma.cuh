@@ -34,11 +34,14 @@ __forceinline__ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+__forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+__forceinline__ void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+
 __forceinline__ void wait_for_sums(Accumulators& sums) {
   wait_for_products<0>();
   // The compiler does not know that the wait changes them, and might move a use above it.
 #pragma unroll
   for (int slab = 0; slab < SLABS; ++slab)
 #pragma unroll
-    for (int i = 0; i < TILE_N / 2; ++i) asm volatile("" : "+f"(sums[slab][i])::"memory");
+    for (Accumulator& sum : sums[slab]) pin(sum);
 }

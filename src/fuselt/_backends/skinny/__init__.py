@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fuselt._backends.skinny import gemv, small_k, small_k_mma
+from fuselt._backends.skinny import gemv, quantized_gemv, small_k, small_k_mma
 from fuselt._dtypes import COMPLEXES, HALVES, REALS
 from fuselt._plan.builder import Backend, Builder, Context
 from fuselt._plan.precision import sum_type
 from fuselt._problem.problem import Problem
+from fuselt._problem.quantized import QuantizedProblem
 
 # Each says whether it `supports` a problem and whether it `wins` there, and can `emit` it.
 _KERNELS = {"small_k": small_k, "gemv": gemv, "small_k_mma": small_k_mma}
@@ -63,3 +64,10 @@ class Skinny(Backend):
         names = _supporting(builder.context, problem)
         builder.note("one dimension is so small that the job is memory traffic")
         _KERNELS[config.kernel if config.kernel in names else names[0]].emit(builder, problem)
+
+    def emit_quantized(self, builder: Builder, problem: QuantizedProblem) -> bool:
+        tiling = quantized_gemv.tiling_for(builder.context, problem)
+        if tiling:
+            builder.note("there are so few rows that the job is to read the weight's codes")
+            quantized_gemv.emit(builder, problem, tiling)
+        return tiling is not None

@@ -15,3 +15,18 @@ __forceinline__ void multiply_tile(float (&sums)[4], const Vector<T, 8>& upper,
   for (int i = 0; i < 4; i += 2)
     mma<T>(sums, sums + 2, {a.at[i], b.at[i], a.at[i + 1], b.at[i + 1]}, c.at[i], c.at[i + 1]);
 }
+
+// The same for int8, 64 terms deep.
+__forceinline__ void multiply_tile(int (&sums)[4], const Vector<signed char, 16>& upper,
+                                   const Vector<signed char, 16>& lower,
+                                   const Vector<signed char, 16>& right) {
+  auto a = bit_cast<Vector<unsigned, 4>>(upper), b = bit_cast<Vector<unsigned, 4>>(lower),
+       c = bit_cast<Vector<unsigned, 4>>(right);
+#pragma unroll
+  for (int i = 0; i < 4; i += 2)
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a.at[i]), "r"(b.at[i]), "r"(a.at[i + 1]), "r"(b.at[i + 1]), "r"(c.at[i]),
+          "r"(c.at[i + 1]));
+}

@@ -48,6 +48,9 @@ def descriptors_for(gemm: Gemm) -> Descriptors:
         attributes["a_scale_pointer"] = attributes["b_scale_pointer"] = _ALIGNED_ADDRESS
     if gemm.scaling == lt.MatrixScale.OUTER_VEC_32F:
         attributes["a_scale_mode"] = attributes["b_scale_mode"] = gemm.scaling
+    elif gemm.scaling == lt.MatrixScale.BLK128x128_32F:
+        attributes["a_scale_mode"] = gemm.scaling
+        attributes["b_scale_mode"] = lt.MatrixScale.VEC128_32F
     layouts = []
     for matrix in (gemm.a, gemm.b, gemm.c, gemm.d):
         rows, columns, ld, batch_stride = map(upper, matrix.sizes)

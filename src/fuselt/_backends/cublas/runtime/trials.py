@@ -15,7 +15,7 @@ import numpy as np
 
 from fuselt import lt
 from fuselt._backends.cublas.defects import Defect
-from fuselt._backends.cublas.gemm import Gemm, Layout
+from fuselt._backends.cublas.gemm import SCALE_BLOCK, SCALE_MULTIPLE, Gemm, Layout
 from fuselt._backends.cublas.runtime.descriptors import descriptors_for
 from fuselt._backends.cublas.runtime.verdicts import FILE_NAME, Verdicts
 from fuselt._backends.cublas.trials import PRODUCT, Experiment, experiments_for
@@ -24,7 +24,7 @@ from fuselt._errors import CublasError
 from fuselt._files import cache_folder
 from fuselt._plan.builder import SCRATCH_ALIGNMENT
 from fuselt._plan.target import Target
-from fuselt._problem.sizes import round_up, static
+from fuselt._problem.sizes import ceil_div, round_up, static
 from fuselt._runtime.memory import making_room
 from fuselt._runtime.streams import made_current, new_stream
 
@@ -113,11 +113,14 @@ class _Operands:
 
     def __init__(self, trial: Gemm, experiment: Experiment) -> None:
         m, n, self._batches = static(trial.m), static(trial.n), static(trial.batches)
+        scales = max(m, n)
+        if trial.scaling == lt.MatrixScale.BLK128x128_32F:
+            scales *= round_up(ceil_div(static(trial.k), SCALE_BLOCK), SCALE_MULTIPLE)
         self._layouts = {
             "a": trial.a,
             "b": trial.b,
             "bias": Layout(trial.d.dtype, m, 1, m, 0, 16),
-            "scales": Layout(FLOAT32, max(m, n), 1, max(m, n), 0, 16),
+            "scales": Layout(FLOAT32, scales, 1, scales, 0, 16),
             "c": trial.c,
             "d": trial.d,
         }

@@ -1,0 +1,86 @@
+"""FP8 with a scale for each (128, 128) of the weight and each (1, 128) of `x`, on cuBLASLt."""
+
+from functools import partial
+
+from fuselt._backends.cublas import limits
+from fuselt._backends.cublas.config import LibraryConfig
+from fuselt._backends.cublas.fusion import add_library_call
+from fuselt._backends.cublas.gemm import SCALE_BLOCK, SCALE_MULTIPLE
+from fuselt._backends.cublas.options import has_scale_modes
+from fuselt._backends.cublas.padding import gemm_form
+from fuselt._dtypes import FLOAT8S, FLOAT32
+from fuselt._passes.copy import copy
+from fuselt._passes.quantize import quantize
+from fuselt._plan.builder import Builder, Context, OverBudgetError
+from fuselt._planner.rewrites.gating import gate_in_a_pass
+from fuselt._problem.problem import Problem
+from fuselt._problem.quantized import Coded, QuantizedProblem
+from fuselt._problem.sizes import round_up, static
+from fuselt._problem.views import VECTOR_BYTES, View
+
+
+def supports(context: Context, problem: QuantizedProblem) -> bool:
+    """Say whether the library has modes for these scales."""
+    x, weight = problem.multiplied_x, problem.weight.scheme
+    return (
+        x is not None
+        and (x.block, weight.block) == ((1, SCALE_BLOCK), (SCALE_BLOCK, SCALE_BLOCK))
+        and {x.format, weight.format} <= {*FLOAT8S}
+        and has_scale_modes(context.target)
+        and problem.x_data.ndim == 2
+        and not (context.options.batch_invariant or context.saves_memory)
+    )
+
+
+def _scale_matrix(builder: Builder, rows: int, columns: int) -> View:
+    return builder.dense_scratch((rows, round_up(columns, SCALE_MULTIPLE)), FLOAT32)
+
+
+def _in_library_form(builder: Builder, scales: View, name: str) -> View:
+    """Return the scales as float32 whose rows are padded to `SCALE_MULTIPLE`, and no further."""
+    rows, columns = map(static, scales.shape)
+    pitch = round_up(columns, SCALE_MULTIPLE)
+    has_pitch = rows == 1 or scales.strides[0] == pitch * FLOAT32.itemsize
+    is_whole = columns + scales.padding[1] >= pitch
+    is_dense = scales.dtype == FLOAT32 and scales.has_contiguous_rows and has_pitch and is_whole
+    if is_dense and scales.alignment() == VECTOR_BYTES:
+        return scales
+    duplicate = _scale_matrix(builder, rows, columns)
+    copy(builder, scales, duplicate, f"{name}, as the library reads them")
+    return duplicate
+
+
+def _x_in_blocks(builder: Builder, problem: QuantizedProblem) -> tuple[View, View]:
+    """Return its codes, and its scales with a row for each block of terms."""
+    x, scheme = problem.x, problem.x_scheme
+    if isinstance(x, Coded):
+        return x.data, _in_library_form(builder, x.scale.transposed(), "x's scales")
+    assert scheme is not None
+    (m, k), (_, blocks) = map(static, x.shape), map(static, scheme.grid(x.shape))
+    data = builder.scratch((round_up(m, SCALE_MULTIPLE), k), scheme.format)
+    data = data._replace(shape=(m, k), padding=(-m % SCALE_MULTIPLE, 0))  # whose sums are dropped
+    scales = _scale_matrix(builder, blocks, m)
+    quantize(builder, x, Coded(scheme, data, scales._replace(shape=(blocks, m)).transposed()))
+    return data, scales
+
+
+def _add_call(builder: Builder, problem: Problem) -> None:
+    if limits.axis_past_limits(builder, problem) is not None:
+        raise OverBudgetError
+    form = gemm_form(builder.options, problem, is_padded=True)
+    form = form._replace(m=round_up(static(problem.m), SCALE_MULTIPLE))
+    add_library_call(builder, problem, form, LibraryConfig(), is_lt=True)
+
+
+def emit(builder: Builder, layer: QuantizedProblem) -> None:
+    """Add the steps, or raise `NoAlgorithmError` or `OverBudgetError`."""
+    builder.note("cuBLASLt applies the blocks' scales")
+    a, a_scales = _x_in_blocks(builder, layer)
+    weight = layer.weight
+    scales = (a_scales, _in_library_form(builder, weight.scale, "the weight's scales"))
+    problem = Problem(a, weight.data, weight.scheme.format, layer.epilogue, block_scales=scales)
+    with builder.scratch_budget(problem):
+        if problem.activation.gated:
+            gate_in_a_pass(builder, problem, partial(_add_call, builder))
+        else:
+            _add_call(builder, problem)

@@ -1,0 +1,72 @@
+"""Quantising and dequantising on the host. Scales and zero points are shaped as in `Coded`."""
+
+import numpy as np
+
+from fuselt._dtypes import FLOAT32, FORMAT_LIMITS, INT4, INT8, UINT8, Array, DType, storage
+from fuselt._problem.quantized import DEFAULT_ZERO_POINT, Scheme
+
+_TINY = np.finfo(FLOAT32).tiny
+
+
+def pack_nibbles(codes: Array) -> Array:
+    """Put two codes from 0 to 15 in each byte of the last axis, the first in the low half."""
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def unpack_nibbles(data: Array) -> Array:
+    """Undo `pack_nibbles`."""
+    return np.stack([data & 15, data >> 4], axis=-1).reshape(*data.shape[:-1], 2 * data.shape[-1])
+
+
+def _spread(scheme: Scheme, per_block: Array, shape: tuple[int, ...]) -> Array:
+    """Return an array that broadcasts each block's element over its values."""
+    for axis, side in zip(range(-1, -1 - len(shape), -1), (scheme.block or ())[::-1], strict=False):
+        per_block = per_block.take(np.arange(shape[axis]) // side, axis)
+    return per_block
+
+
+def _largest(scheme: Scheme, values: Array, *, per_row: bool) -> Array:
+    """Return the maximum of each block, row or tensor, or 0 if that is larger."""
+    if scheme.block is None:
+        return values.max(axis=-1 if per_row else None, keepdims=per_row, initial=0)
+    for axis, side in zip(range(-1, -1 - values.ndim, -1), scheme.block[::-1], strict=False):
+        values = np.maximum.reduceat(values, np.arange(0, values.shape[axis], side), axis)
+    return np.maximum(values, 0)
+
+
+def quantize(scheme: Scheme, array: Array, *, per_row: bool) -> tuple[Array, Array, Array | None]:
+    """Return the data, the scales, and int4's zero points."""
+    values, limit = array.astype(FLOAT32), np.float32(FORMAT_LIMITS[scheme.format])
+    if scheme.format == INT4:
+        above, below = (_largest(scheme, side, per_row=per_row) for side in (values, -values))
+        scale = np.maximum(above / limit + below / limit, _TINY)
+        scale = np.where((above == 0) & (below == 0), 1, scale)
+        zero_point = np.rint(np.nan_to_num(below / scale))
+        steps = np.rint(np.nan_to_num(values / _spread(scheme, scale, values.shape)))
+        codes = np.clip(steps + _spread(scheme, zero_point, values.shape), 0, limit)
+        return pack_nibbles(codes.astype(UINT8)), scale, zero_point.astype(UINT8)
+    largest = _largest(scheme, np.abs(values), per_row=per_row)
+    scale = np.where(largest == 0, 1, np.maximum(largest / limit, _TINY))
+    quotients = np.clip(values / _spread(scheme, scale, values.shape), -limit, limit)
+    if scheme.format == INT8:
+        quotients = np.rint(np.nan_to_num(quotients))
+    return quotients.astype(scheme.format).view(storage(scheme.format)), scale, None
+
+
+def dequantize(
+    scheme: Scheme,
+    dtype: DType,
+    data: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    order: Array | None = None,
+) -> Array:
+    """Return the values, computed in `dtype`, which is float32 or float64."""
+    if scheme.format == INT4:
+        codes = unpack_nibbles(data).astype(dtype)
+        has_own = zero_point is not None
+        codes -= _spread(scheme, zero_point, codes.shape) if has_own else DEFAULT_ZERO_POINT
+    else:
+        codes = data.view(scheme.format).astype(dtype)
+    values = codes * _spread(scheme, scale.astype(dtype), codes.shape)
+    return values if order is None else values[..., np.argsort(order)]

@@ -1,0 +1,157 @@
+"""`linear` where `x`, the weight or both are quantised."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fuselt._dtypes import E5M2, FLOAT8S, FLOAT32, INT8, Array, DType, accumulator
+from fuselt._errors import UnsupportedError
+from fuselt._operations import checks, codes, host
+from fuselt._operations.base import Arrays, Numbers, Result, Views
+from fuselt._operations.linear import Layer, layer_epilogue
+from fuselt._operations.preparation import BLOCK_SCALES_MULTIPLE, with_padding
+from fuselt._passes.dequantize import dequantized
+from fuselt._plan.builder import Builder
+from fuselt._planner.quantized import plan_quantized
+from fuselt._problem.quantized import Coded, QuantizedProblem, Scheme
+from fuselt._problem.sizes import Size, require_static, static
+
+_MAX_INT8_K = 2**17 - 1  # so that K products of -128 by -128 fit in int32
+_PARTS = ("", "_scale", "_zero_point", "_order")  # the endings of a quantised operand's names
+
+
+class _Values(NamedTuple):
+    """What the checks need to know of the values that some codes stand for."""
+
+    shape: tuple[Size, ...]
+    dtype: DType
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@dataclass(frozen=True)
+class QuantizedLayer(Layer):
+    """A scheme is None for a floating operand.
+
+    With no block, `weight_scale` and its zero point are 0-d or vectors, and those of `x` are 0-d or
+    columns.
+    """
+
+    x_scheme: Scheme | None
+    x_dtype: DType | None  # before it was quantised
+    weight_scheme: Scheme | None
+    quantizes_x: bool  # on the fly
+
+    operands = (
+        *Layer.operands[:-1],
+        *(f"{name}{part}" for name in ("weight", "x") for part in _PARTS[1:]),
+    )
+    have_rows = (*Layer.have_rows, "x_scale", "x_zero_point")
+    may_lack_rows = (*Layer.may_lack_rows, "x_scale", "x_zero_point")
+
+    @property
+    def _schemes(self) -> dict[str, Scheme]:
+        both = {"x": self.x_scheme, "weight": self.weight_scheme}
+        return {name: scheme for name, scheme in both.items() if scheme}
+
+    @property
+    def _on_the_fly(self) -> Scheme | None:
+        """The scheme to which a floating `x` is quantised."""
+        return self.weight_scheme.of_input if self.weight_scheme and self.quantizes_x else None
+
+    @property
+    def _scales_sums(self) -> bool:
+        """Whether 8-bit codes are multiplied as they are."""
+        schemes = (self.x_scheme or self._on_the_fly, self.weight_scheme)
+        return all(scheme and scheme.scales_sums for scheme in schemes)
+
+    def _default_type(self, arrays: Arrays) -> DType:
+        for name in {"x", "weight"} - {*self._schemes}:
+            checks.require_real(name, arrays[name].dtype)
+        formats = [scheme.format for scheme in self._schemes.values()]
+        if formats == [E5M2, E5M2]:
+            raise UnsupportedError(
+                "x and weight are both float8_e5m2, which no GPU multiplies; "
+                "quantise one to 'float8_e4m3fn'"
+            )
+        if INT8 in formats and any(format in FLOAT8S for format in formats):
+            raise TypeError(
+                "x is {} and weight is {}; quantise both to int8, or both to FP8".format(*formats)
+            )
+        weight = arrays["weight"]
+        if self._scales_sums and INT8 in formats and static(weight.shape[-1]) > _MAX_INT8_K:
+            raise UnsupportedError(
+                f"weight has shape {weight.shape}, and more than {_MAX_INT8_K} int8 products can "
+                "overflow int32; use FP8, or cut the last axis in pieces"
+            )
+        dtype: DType = arrays["x"].dtype if self.x_dtype is None else self.x_dtype
+        return dtype
+
+    def check(self, arrays: Arrays) -> dict[str, Result]:
+        values = {
+            name: _Values(scheme.logical_shape(arrays[name].shape), arrays[name].dtype)
+            for name, scheme in self._schemes.items()
+        }
+        results = super().check({**arrays, **values})
+        checks.require_real("the result of a quantised product", results["out"].dtype)
+        return results
+
+    def _coded(self, name: str, views: Views) -> Coded:
+        scheme, scale = self._schemes[name], views[f"{name}_scale"]
+        zero_point, order = views.get(f"{name}_zero_point"), views.get(f"{name}_order")
+        if name == "weight" and self.is_prepared:
+            scale = (
+                with_padding(scale, BLOCK_SCALES_MULTIPLE) if scheme.block else with_padding(scale)
+            )
+        if name == "weight" and scale.ndim == 1:
+            scale = scale.at_least_2d().transposed()
+            zero_point = zero_point and zero_point.at_least_2d().transposed()
+        return Coded.of(scheme, views[name], scale, zero_point, order)
+
+    def plan(self, builder: Builder, views: Views) -> None:
+        # One-byte rows need more alignment than the class of a size tells.
+        require_static(*views["weight"].shape, views["x"].shape[-1])
+        x = self._coded("x", views) if self.x_scheme else views["x"].at_least_2d()
+        dtype = self.x_dtype or views["x"].dtype
+        if self.weight_scheme is None:
+            assert isinstance(x, Coded)
+            super().plan(builder, {**views, "x": dequantized(builder, x, dtype)})
+            return
+        views = self._with_padding(views)
+        epilogue = layer_epilogue(views, self)
+        per_row = bool(views["weight_scale"].shape)
+        weight = self._coded("weight", views)
+        plan_quantized(
+            builder, QuantizedProblem(x, weight, dtype, epilogue, self._on_the_fly, per_row)
+        )
+
+    def compute(self, arrays: Arrays, scalars: Numbers) -> None:
+        x, weight = ([arrays.get(name + part) for part in _PARTS] for name in ("x", "weight"))
+        dtype, x_scheme = self.x_dtype or arrays["x"].dtype, self.x_scheme or self._on_the_fly
+        if self.weight_scheme is None:
+            assert x_scheme is not None
+            floats = codes.dequantize(x_scheme, accumulator(dtype), *x).astype(dtype)
+            super().compute({**arrays, "x": floats}, scalars)
+            return
+        if self._on_the_fly:
+            x = [*codes.quantize(self._on_the_fly, x[0], per_row=arrays["weight_scale"].ndim > 0)]
+        if self.weight_scheme.block is None:
+            weight[1:3] = (None if each is None else each[..., None] for each in weight[1:3])
+        product = self._product(x_scheme, x, self.weight_scheme, weight, accumulator(dtype))
+        host.apply_epilogue(product, self.activation, arrays, scalars)
+
+    def _product(
+        self,
+        of_x: Scheme | None,
+        x: list[Array],
+        of_weight: Scheme,
+        weight: list[Array],
+        wide: DType,
+    ) -> Array:
+        if of_x and self._scales_sums:
+            summed = INT8 if of_x.format == INT8 else FLOAT32
+            sums = host.multiply(x[0].view(of_x.format), weight[0].view(of_weight.format).T, summed)
+            return sums.astype(FLOAT32) * x[1].astype(FLOAT32) * weight[1][..., 0].astype(FLOAT32)
+        values = codes.dequantize(of_x, wide, *x) if of_x else x[0]
+        return host.multiply(values, codes.dequantize(of_weight, wide, *weight).T, wide)

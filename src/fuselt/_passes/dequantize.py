@@ -1,0 +1,102 @@
+"""From codes back to values."""
+
+from pathlib import Path
+
+from fuselt._dtypes import DType, accumulator
+from fuselt._jit.arguments import Extent, Matrix
+from fuselt._jit.kernel import Constant
+from fuselt._plan.builder import Builder
+from fuselt._plan.kernels import add_kernel, all_aligned, elementwise_shape
+from fuselt._problem.quantized import Coded
+from fuselt._problem.views import View
+
+_WIDTH, _UNROLL = 8, 4
+
+
+def coding_constants(coded: Coded) -> dict[str, Constant]:
+    """Describe how the codes stand for values. A `BLOCK_WIDTH` of 0 stands for whole rows."""
+    height, width = coded.scheme.block or (1, 0)
+    return {
+        "Code": coded.scheme.format,
+        "Scale": coded.scale.dtype,
+        "BLOCK_HEIGHT": height,
+        "BLOCK_WIDTH": width,
+        "HAS_ZERO_POINT": coded.zero_point is not None,
+    }
+
+
+def dequantize_rows(builder: Builder, coded: Coded, first_row: int, out: View) -> None:
+    """Fill `out` with the values of the rows from `first_row` on, in their stored order."""
+    if out.is_empty:
+        return
+    data, word = coded.data, _WIDTH // coded.scheme.codes_per_byte
+    has_words = data.strides[-1] == 1 and data.alignment() % word == 0
+    add_kernel(
+        builder,
+        Path(__file__).with_suffix(".cu"),
+        elementwise_shape(out.max_shape, _WIDTH, _UNROLL),
+        constants={
+            **coding_constants(coded),
+            "Work": accumulator(out.dtype),
+            "Result": out.dtype,
+            "ALIGNED": all_aligned([out], _WIDTH),
+            "WHOLE_WORDS": has_words and data.max_shape[-1] % word == 0,
+            "VECTOR_WIDTH": _WIDTH,
+            "UNROLL": _UNROLL,
+        },
+        arguments={
+            "extent": Extent.of(out.shape),
+            "out": Matrix.of(out),
+            "data": Matrix.of(data),
+            "scale": Matrix.of(coded.scale),
+            "zero_point": Matrix.of(coded.zero_point or coded.scale),
+            "first_row": first_row,
+        },
+        writes=[out],
+        summary=f"{coded.scheme.format} as {out.dtype}",
+    )
+
+
+def permute_columns(
+    builder: Builder, source: View, order: View, out: View, *, scatters: bool
+) -> None:
+    """Put the columns in a reordered weight's stored order; or if it `scatters`, out of that."""
+    if out.is_empty:
+        return
+    add_kernel(
+        builder,
+        Path(__file__).with_name("permute_columns.cu"),
+        elementwise_shape(out.max_shape, 1, _UNROLL),
+        constants={
+            "Result": out.dtype,
+            "SCATTERS": scatters,
+            "ALIGNED": False,
+            "VECTOR_WIDTH": 1,
+            "UNROLL": _UNROLL,
+        },
+        arguments={
+            "extent": Extent.of(out.shape),
+            "out": Matrix.of(out),
+            "source": Matrix.of(source),
+            "order": Matrix.of(order.broadcast(out.shape)),
+        },
+        writes=[out],
+        summary="columns reordered",
+    )
+
+
+def dequantize(builder: Builder, coded: Coded, out: View) -> None:
+    """Fill `out` with all the values."""
+    if coded.order is None:
+        dequantize_rows(builder, coded, 0, out)
+        return
+    with builder.scope():
+        stored = dequantized(builder, coded._replace(order=None), out.dtype)
+        permute_columns(builder, stored, coded.order, out, scatters=True)
+
+
+def dequantized(builder: Builder, coded: Coded, dtype: DType) -> View:
+    """Return the values, in scratch."""
+    values = builder.scratch(coded.shape, dtype)
+    dequantize(builder, coded, values)
+    return values

@@ -1,0 +1,93 @@
+// Quantise each block of `block_height` x `block_width` values by itself. The threads in x share a
+// block, and y counts the blocks of all the matrices. A block is read twice, the second time from
+// the cache. VECTOR_WIDTH divides a block's width and the columns.
+
+#include "codes.cuh"
+#include "matrix.cuh"
+
+constexpr bool IS_INT4 = same<Result, int4_pair>;
+using Values = Vector<float, VECTOR_WIDTH>;
+
+// Return the largest `value` among the threads in x.
+__forceinline__ unsigned largest_of(unsigned value) {
+  for (int offset = min(blockDim.x, 32) / 2; offset > 0; offset /= 2)
+    value = max(value, __shfl_xor_sync(~0u, value, offset));
+  if (blockDim.x <= 32) return value;
+  __shared__ unsigned shared[THREADS / 32];  // the threads are then all in x
+  __syncthreads();
+  shared[threadIdx.x / 32] = value;
+  __syncthreads();
+  for (unsigned each : shared) value = max(value, each);
+  return value;
+}
+
+template <int N, class T>
+__forceinline__ void store(char* address, const Vector<T, N>& codes) {
+  struct alignas(N) Whole {
+    Vector<T, N> codes;
+  };
+  *reinterpret_cast<Whole*>(address) = {codes};
+}
+
+KERNEL(Arguments p) {
+  const Extent& extent = p.extent;
+  // Even an empty row or matrix may have a scale.
+  unsigned across = max(extent.columns - 1, 0LL) / p.block_width + 1;
+  unsigned down = max(extent.rows - 1, 0LL) / p.block_height + 1;
+  unsigned number = blockIdx.x * blockDim.y + threadIdx.y;
+  Row place(extent, number / across / down, number / across % down);
+  bool exists = number / across / down < extent.batches;
+  i64 top = place.index * p.block_height, left = number % across * p.block_width;
+  i64 bottom = exists ? min(top + p.block_height, extent.rows) : top;
+  i64 right = min(left + p.block_width, extent.columns);
+  int lanes_down = blockDim.x / p.lanes_across;
+  auto for_each_vector = [&](auto use) {
+    for (i64 index = top + threadIdx.x / int(p.lanes_across); index < bottom; index += lanes_down)
+#pragma unroll 4
+      for (i64 column = left + threadIdx.x % int(p.lanes_across) * VECTOR_WIDTH; column < right;
+           column += p.lanes_across * VECTOR_WIDTH) {
+        Row row = place.moved_to(index);
+        use(row, column, convert_all<float>(read<Source, VECTOR_WIDTH>(p.source, row, column, right)));
+      }
+  };
+  wait_for_previous_kernel();
+
+  unsigned above = 0, below = 0;  // the largest magnitudes on each side of 0, or both in `above`
+  for_each_vector([&](const Row&, i64, const Values& values) {
+#pragma unroll
+    for (float value : values.at) {
+      bool is_below = IS_INT4 && value < 0;
+      above = max(above, is_below ? 0 : magnitude(value));
+      below = max(below, is_below ? magnitude(value) : 0);
+    }
+  });
+  above = largest_of(above);
+  float scale, zero_point = 0;
+  if constexpr (IS_INT4) {
+    below = largest_of(below);
+    scale = __uint_as_float(above) / 15 + __uint_as_float(below) / 15;
+    scale = (above | below) == 0 ? 1 : scale < SMALLEST_NORMAL ? SMALLEST_NORMAL : scale;
+    zero_point = __float2int_rn(__uint_as_float(below) / scale);
+  } else {
+    scale = scale_for<Result>(above);
+  }
+  if (exists && threadIdx.x == 0) {
+    element<float>(p.scale, place, number % across) = scale;
+    if (IS_INT4) element<unsigned char>(p.zero_point, place, number % across) = zero_point;
+  }
+
+  Divisor divisor = Divisor::of(scale);
+  for_each_vector([&](const Row& row, i64 column, const Values& values) {
+    if constexpr (IS_INT4) {
+      Vector<unsigned char, (VECTOR_WIDTH + 1) / 2> pairs = {};
+#pragma unroll
+      for (int i = 0; i < VECTOR_WIDTH; ++i) {
+        int code = __float2int_rn(divisor.divide(values.at[i])) + int(zero_point);
+        pairs.at[i / 2] |= min(max(code, 0), 15) << i % 2 * 4;
+      }
+      store(row_start(p.out, row) + column / 2, pairs);
+    } else {
+      store(row_start(p.out, row) + column, codes_of<Result>(values, divisor));
+    }
+  });
+}

@@ -1,0 +1,79 @@
+"""A quantised layer as a floating one, whose weight passes through scratch a band at a time."""
+
+from collections.abc import Callable
+
+from fuselt._passes.copy import copy
+from fuselt._passes.dequantize import dequantize_rows, dequantized, permute_columns
+from fuselt._plan.builder import Builder
+from fuselt._problem.epilogue import Epilogue
+from fuselt._problem.problem import Problem
+from fuselt._problem.quantized import Coded, QuantizedProblem
+from fuselt._problem.sizes import ceil_div, round_up, static
+from fuselt._problem.views import View
+
+BAND_BYTES = 128 << 20
+_SMALL_BAND_BYTES = 4 << 20  # when memory is short
+_WIDEST_TILE = 256
+
+
+def _floating_x(builder: Builder, problem: QuantizedProblem) -> View:
+    """Return its values, with the columns in the weight's stored order."""
+    x = (
+        dequantized(builder, problem.x, problem.dtype)
+        if isinstance(problem.x, Coded)
+        else problem.x
+    )
+    if problem.weight.order is None:
+        return x
+    gathered = builder.scratch(x.shape, x.dtype)
+    permute_columns(builder, x, problem.weight.order, gathered, scatters=False)
+    return gathered
+
+
+def _band_width(builder: Builder, problem: QuantizedProblem) -> int:
+    """Return how many of the result's columns to take at a time."""
+    columns, k = static(problem.epilogue.out.shape[-1]), static(problem.weight.shape[-1])
+    budget = _SMALL_BAND_BYTES if builder.context.saves_memory else BAND_BYTES
+    column_bytes = problem.epilogue.activation.branches * round_up(k, 8) * problem.dtype.itemsize
+    most = max(1, budget // max(1, column_bytes))
+    if columns <= most:
+        return columns
+    multiple = _WIDEST_TILE if most >= _WIDEST_TILE else 1
+    return round_up(ceil_div(columns, ceil_div(columns, most - most % multiple)), multiple)
+
+
+def _columns_of(builder: Builder, epilogue: Epilogue, start: int, stop: int) -> Epilogue:
+    """Return the epilogue of a band of the result's columns."""
+    columns, bias = static(epilogue.out.shape[-1]), epilogue.array("bias")
+    if stop - start == columns:
+        return epilogue
+    band = epilogue.mapped(lambda view: view.sliced(-1, start, stop))
+    if bias is None or not epilogue.activation.gated:
+        return band
+    width, row = stop - start, bias.with_axes(bias.shape[-1:], bias.strides[-1:])
+    both = builder.dense_scratch((2 * width,), bias.dtype)
+    for branch in range(2):
+        source = row.sliced(-1, branch * columns + start, branch * columns + stop)
+        copy(builder, source, both.sliced(-1, branch * width, (branch + 1) * width), "the bias")
+    return band.with_operands(bias=both.broadcast((*bias.shape[:-1], 2 * width)))
+
+
+def multiply_dequantized(
+    builder: Builder, problem: QuantizedProblem, plan: Callable[[Problem], None]
+) -> None:
+    """`plan` the product of the operands' values, in the type of `x`."""
+    builder.note(f"the weight is dequantised to {problem.dtype} in scratch")
+    x, weight, epilogue = _floating_x(builder, problem), problem.weight, problem.epilogue
+    columns, branches = static(epilogue.out.shape[-1]), epilogue.activation.branches
+    for start in range(0, columns, width := _band_width(builder, problem)):
+        rows = min(width, columns - start)
+        with builder.scope():
+            values = builder.scratch((branches * rows, weight.shape[-1]), problem.dtype)
+            if rows == columns:
+                dequantize_rows(builder, weight, 0, values)
+            else:
+                for branch in range(branches):
+                    part = values.sliced(-2, branch * rows, (branch + 1) * rows)
+                    dequantize_rows(builder, weight, branch * columns + start, part)
+            b = values.broadcast((*x.shape[:-2], *values.shape))
+            plan(Problem(x, b, problem.dtype, _columns_of(builder, epilogue, start, start + rows)))

@@ -1,0 +1,127 @@
+"""The routes of layers on quantised weights, and their plans in the interpreter."""
+
+import dataclasses
+
+import hypothesis
+import numpy as np
+
+import fuselt
+from fuselt._dtypes import E4M3, INT4, INT8
+from fuselt._plan.builder import SCRATCH_FLOOR
+from fuselt._planner.rewrites import dequantizing
+from support import (
+    ACTIVATIONS,
+    GATED,
+    LAYOUTS,
+    REAL,
+    Backend,
+    assert_equal,
+    bfloat16,
+    each,
+    integers,
+    normal,
+    result_shape,
+)
+from support.coded import check_coded, coded, values_of
+from support.planning import AMPERE, HOPPER, TURING, Script, names, plan_quantized
+from support.planning_runs import draw_world, seeded
+
+HOST = Backend("host")
+NAMES = ["int4", "int4", "int8", "float8_e4m3fn"]
+PER = ["tensor", "row", (1, 32), (1, 64), (1, 128), (128, 128), (128, 128), (3, 10)]
+GROUPS = {"block": (1, 128), "weight_only": True}
+
+
+def draw_any_world(random):
+    world = draw_world(random)
+    return dataclasses.replace(world, target=random.choice([world.target] * 4 + [TURING, AMPERE]))
+
+
+def draw_layout(random):
+    return random.choice(LAYOUTS) if random.random() < 0.25 else "c"
+
+
+@seeded(300)
+def test_any_layer(random):
+    dtype, activation = random.choice(REAL), random.choice([None] * 8 + list(ACTIVATIONS))
+    rows = (*random.choice([(), (), (), (2,)]), random.choice([1, 5, 16, 33, 70, 270]))
+    k = random.choice([2 * random.randint(1, 200), 32 * random.randint(1, 12)])
+    n = random.randint(1, 70) * (2 if activation in GATED else random.choice([1, 2]))
+    name, per, world = random.choice(NAMES), random.choice(PER), draw_any_world(random)
+    details = {
+        "scale_type": random.choice(REAL),
+        "zero_points": random.random() < 0.7,
+        "reordered": name == "int4" and isinstance(per, tuple) and random.random() < 0.3,
+        "layout": draw_layout(random),
+    }
+    weight, x = coded(HOST, (n, k), name, per, dtype, **details), integers((*rows, k), dtype)
+    if random.random() < 0.2:
+        x = coded(HOST, x.shape, name, random.choice([*PER, (1, 128)]), dtype, seed=1)
+    residual = integers(result_shape((rows[-1], n), activation), dtype)
+    settings = {
+        "activation": activation,
+        "residual": random.choice([None, residual]),
+        "quantize_input": random.random() < 0.5,
+        "prepared": random.random() < 0.5,
+        "layouts": {each: draw_layout(random) for each in ("x", "bias", "residual", "out")},
+    }
+    hypothesis.note(f"{x.shape} {weight} {details} {settings} in {world}")
+    check_coded(HOST, x, weight, integers((n,), dtype), scope=world.interpreting, **settings)
+
+
+@seeded(100)
+def test_quantizing_and_dequantizing(random):
+    shape = (
+        *(random.randint(1, 9) for _ in range(random.randint(0, 2))),
+        2 * random.randint(1, 80),
+    )
+    values = HOST.put(normal(shape, random.choice(REAL)), draw_layout(random))
+    name, per = random.choice(NAMES), random.choice(PER)
+    hypothesis.note(f"{shape} {values.dtype} {name} {per}")
+    expected = fuselt.quantize(values, name, per=per)
+    with draw_world(random).interpreting():
+        made = fuselt.quantize(values, name, per=per)
+        floats = made.dequantize()
+    assert_equal(values_of(made), values_of(expected))
+    assert_equal(floats, expected.dequantize())
+
+
+@each("rows", [1, 16])
+@each("target", [AMPERE, HOPPER])
+def test_few_rows_are_one_launch_with_no_scratch_from_ampere_on(target, rows):
+    cases = [
+        (INT4, GROUPS),
+        *((f, {way: True}) for f in (INT8, E4M3) for way in ("weight_only", "on_the_fly")),
+    ]
+    for format, keywords in cases:
+        script = Script(target=target)
+        plan = plan_quantized(
+            rows, 4096, 14336, format, activation="swiglu", script=script, **keywords
+        )
+        assert (names(plan), plan.scratch_bytes) == (["quantized_gemv"], 0)
+
+
+def test_an_older_gpu_or_a_failed_kernel_dequantizes():
+    for keywords in ({"script": Script(target=TURING)}, {"failed": ["skinny"]}):
+        assert names(plan_quantized(1, 4096, 4096, INT4, **GROUPS, **keywords))[0] == "dequantize"
+
+
+@each("activation", [None, "swiglu"])
+def test_the_scratch_of_a_dequantized_weight_is_bounded(activation):
+    plan = plan_quantized(4096, 8192, 57344, INT4, dtype=bfloat16, activation=activation, **GROUPS)
+    assert 0 < plan.scratch_bytes <= dequantizing.BAND_BYTES + SCRATCH_FLOOR
+
+
+def test_blocks_of_fp8_use_the_library_s_modes_where_it_has_them():
+    def steps(target):
+        blocks = {"block": (128, 128), "on_the_fly": True, "script": Script(target=target)}
+        return names(plan_quantized(4096, 4096, 4096, E4M3, **blocks))
+
+    assert steps(HOPPER) == ["quantize_blocks", "cublaslt"]
+    for target in (AMPERE, HOPPER._replace(cublas_version=(12, 8, 4))):
+        assert steps(target)[:3] == ["quantize_blocks", "dequantize", "dequantize"]
+
+
+@each("format", [np.dtype(INT8), E4M3])
+def test_hopper_takes_8_bit_layers_that_the_library_would_follow_with_a_pass(format):
+    assert names(plan_quantized(4096, 4096, 4096, format, activation="gelu")) == ["hopper"]

@@ -1,0 +1,113 @@
+"""The interpreter's kernels that make or read quantised codes."""
+
+import numpy as np
+
+from fuselt._dtypes import FORMAT_LIMITS, INT4, INT8, storage
+from fuselt._operations import codes
+from fuselt._problem.quantized import Scheme
+from support.data import float32, float64, widen
+
+
+def _count(size, side):
+    return -(-size // side) if side else 1
+
+
+class CodeKernels:
+    """Methods of the interpreter's `_Kernel`."""
+
+    def _plain(self, matrix, dtype, rows, columns, *, writes=False):
+        return self._view(matrix, dtype, rows, columns, writes=writes, in_vectors=False)
+
+    def _values(self, data, rows, columns):
+        """Return the first rows of the matrix that `coding_constants` describes."""
+        k, p = self.k, self.p
+        scheme = Scheme(k.Code, (k.BLOCK_HEIGHT, k.BLOCK_WIDTH) if k.BLOCK_WIDTH else None)
+        grid = (_count(rows, k.BLOCK_HEIGHT), _count(columns, k.BLOCK_WIDTH))
+        return codes.dequantize(
+            scheme,
+            float64,
+            self._plain(data, storage(k.Code), rows, columns // scheme.codes_per_byte),
+            self._plain(p.scale, k.Scale, *grid),
+            self._plain(p.zero_point, np.uint8, *grid) if k.HAS_ZERO_POINT else None,
+        )
+
+    def quantize(self):
+        p, k = self.p, self.k
+        values = self._padded(k.Source, self.extent.rows, p.source_columns).astype(float32)
+        largest, limit = np.abs(values).max(-1, keepdims=True, initial=0), FORMAT_LIMITS[k.Result]
+        if not k.PER_ROW:
+            assert p.maxima_count == np.prod(self.step.shape.grid)
+            maxima = self.machine.array(p.maxima, (p.maxima_count,), (4,), float32, writes=True)
+            if k.FINDS_MAXIMA:
+                maxima[...] = largest.max(initial=0)
+                return
+            largest = maxima.max()
+        scale = np.where(largest == 0, 1, largest / np.float32(limit)).astype(float32)
+        if k.PER_ROW:
+            self._plain(p.scale, float32, None, 1, writes=True)[...] = scale
+        else:
+            self.machine.array(p.scale.data, (), (), float32, writes=True)[...] = scale
+        quotients = np.clip(values / scale, -limit, limit)
+        rounded = np.rint(quotients) if k.Result == np.int8 else quotients
+        self._view(p.out, k.Result, writes=True)[...] = rounded
+
+    def quantize_blocks(self):
+        p, k, (blocks, *_), (lanes, down, _) = self.p, self.k, *self.step.shape[:2]
+        scheme = Scheme(k.Result, (p.block_height, p.block_width))
+        data, scale, zero_point = codes.quantize(
+            scheme, self._view(p.source, k.Source), per_row=True
+        )
+        assert blocks * down >= scale.size
+        assert lanes % p.lanes_across == 0 == p.block_width % k.VECTOR_WIDTH
+        word = k.VECTOR_WIDTH // scheme.codes_per_byte
+        assert p.out.data % word == p.out.row_stride % word == data.shape[-1] % word == 0
+        for matrix, values in ((p.out, data), (p.scale, scale), (p.zero_point, zero_point)):
+            if values is not None:
+                self._plain(matrix, values.dtype, *values.shape[-2:], writes=True)[...] = values
+
+    def dequantize(self):
+        p, e, word = self.p, self.extent, 4 if self.k.Code == INT4 else 8
+        assert not self.k.WHOLE_WORDS or p.data.data % word == e.columns % 8 == 0
+        values = self._values(p.data, p.first_row + e.rows, e.columns)[..., p.first_row :, :]
+        self._view(p.out, self.k.Result, writes=True)[...] = values.astype(self.k.Work)
+
+    def permute_columns(self):
+        p, k = self.p, self.k
+        order = self._view(p.order, np.int32, 1).reshape(-1, self.extent.columns)[0]
+        source = self._view(p.source, k.Result)
+        columns = np.argsort(order) if k.SCATTERS else order
+        self._view(p.out, k.Result, writes=True)[...] = source[..., columns]
+
+    def _multiplied_x(self):
+        p, k = self.p, self.k
+        x = self._plain(p.x, k.Input, None, p.k)
+        assert not k.INPUT_ALIGNED or p.x.data % 16 == p.k % 8 == 0
+        if k.InputCode.itemsize > 1:
+            return widen(x)
+        scheme = Scheme(k.InputCode, (1, k.INPUT_BLOCK_WIDTH) if k.INPUT_BLOCK_WIDTH else None)
+        if k.Input != k.InputCode:
+            assert self.step.shape.grid[2] == 1
+            return codes.dequantize(
+                scheme, float64, *codes.quantize(scheme, x, per_row=p.x_per_row)
+            )
+        scale = self._plain(p.x_scale, k.InputScale, None, _count(p.k, k.INPUT_BLOCK_WIDTH))
+        return codes.dequantize(scheme, float64, x, scale)
+
+    def quantized_gemv(self):
+        p, k, e, (slices, across, down) = self.p, self.k, self.extent, self.step.shape.grid
+        assert (slices - 1) * p.slice_terms < p.k <= slices * p.slice_terms
+        assert self.step.shape.cluster == (slices, 1, 1)
+        assert across * 32 * k.WARPS_N >= self.z_columns
+        assert down * k.ROWS >= e.batches * e.rows
+        assert k.Term != INT8 or k.Code == k.InputCode == INT8
+        per_byte = 2 if k.Code == INT4 else 1
+        assert (
+            k.BLOCK_WIDTH % (step := 4 * k.LOAD_BYTES * per_byte) == k.INPUT_BLOCK_WIDTH % step == 0
+        )
+        last_row = p.weight.data + (self.z_columns - 1) * p.weight.row_stride
+        assert p.weight.data % 16 == last_row % 16 == 0
+        self.machine.require_owned(last_row, last_row + 16 * _count(p.k, 16 * per_byte))
+        x = self._multiplied_x()
+        if k.HAS_ORDER:
+            x = x[..., self._plain(p.order, np.int32, 1, p.k).reshape(-1, p.k)[0]]
+        self._epilogue(x @ self._values(p.weight, self.z_columns, p.k).mT)
