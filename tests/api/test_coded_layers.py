@@ -94,7 +94,7 @@ def test_each_tiling(backend, monkeypatch, case):
     weight, x = coded(backend, (600, 4320), name, per, float16), integers((rows, 4320), float16)
 
     def next_tiling(context, problem):
-        found = [t for t in tilings(context.target, problem, Terms.of(problem)) if t.slices != 2]
+        found = [t for t in tilings(context.target, problem, Terms.of(problem)) if t.grid(problem)[0] in (1, 3, 8)]
         tried[:] = found
         return found[index]
 

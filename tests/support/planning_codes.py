@@ -97,7 +97,7 @@ class CodeKernels:
         p, k, e, (slices, across, down) = self.p, self.k, self.extent, self.step.shape.grid
         assert (slices - 1) * p.slice_terms < p.k <= slices * p.slice_terms
         assert self.step.shape.cluster == (slices, 1, 1)
-        assert across * 32 * k.WARPS_N >= self.z_columns
+        assert across * 16 * k.TILES * k.WARPS_N >= self.z_columns
         assert down * k.ROWS >= e.batches * e.rows
         assert k.Term != INT8 or k.Code == k.InputCode == INT8
         per_byte = 2 if k.Code == INT4 else 1

@@ -6,7 +6,7 @@ from pathlib import Path
 from fuselt._backends.hopper.job import Job, Schedule
 from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
 from fuselt._backends.hopper.tiles import PATCH_ROWS, SLAB, SWIZZLE_BYTES, SharedMemory, Tile
-from fuselt._backends.hopper.wgmma import wgmma_source
+from fuselt._jit.wgmma import Place, wgmma_source
 from fuselt._dtypes import FLOAT32
 from fuselt._jit.arguments import TensorMap
 from fuselt._passes.reduce import Groups, reduced_in_groups
@@ -20,6 +20,7 @@ from fuselt._problem.sizes import round_up
 from fuselt._problem.views import View
 
 MOST_BATCH_AXES = 2
+_PLACES: dict[bool, Place] = {True: "k-major", False: "mn-major"}
 _THREADS = 384  # two consumer warpgroups and the producer's
 
 
@@ -114,12 +115,6 @@ def _add_kernel(
             "band_height": job.band_height(tile),
             **(groups.arguments() if groups else {}),
         },
-        preamble=wgmma_source(
-            problem.a.dtype,
-            problem.b.dtype,
-            tile.n,
-            a_is_k_major=a_is_k_major,
-            b_is_k_major=b_is_k_major,
-        ),
+        preamble=wgmma_source(problem.a.dtype, problem.b.dtype, tile.n, (_PLACES[a_is_k_major], _PLACES[b_is_k_major])),
         compute_type=compute_type(builder.options, problem),
     )

@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from fuselt._backends.skinny.quantized_tiling import (
+    WIDEST_INPUT_BLOCK,
     Terms,
     Tiling,
     estimate_us,
@@ -13,21 +14,21 @@ from fuselt._backends.skinny.quantized_tiling import (
 from fuselt._dtypes import FLOAT32, FLOAT64, INT4, INT8, INT32
 from fuselt._jit.arguments import Extent, Matrix, epilogue_arguments
 from fuselt._jit.formulas import EpilogueFormula
+from fuselt._jit.wgmma import wgmma_source
 from fuselt._passes.dequantize import coding_constants
 from fuselt._plan.builder import Builder, Context
-from fuselt._plan.kernels import MAX_GRID, THREADS, add_kernel, all_aligned
+from fuselt._plan.kernels import MAX_GRID, add_kernel, all_aligned
 from fuselt._plan.precision import full_compute_type, may_split
 from fuselt._plan.steps import LaunchShape
 from fuselt._problem.quantized import Coded, QuantizedProblem
-from fuselt._problem.sizes import ceil_div, static
+from fuselt._problem.sizes import static
 from fuselt._problem.views import VECTOR_BYTES
 
 _MOST_BYTES = 1 << 30  # that an array spans, since the kernel's offsets have 32 bits
 _MOST_QUANTIZED_ROWS = 16  # every block quantises them again
-_WIDEST_INPUT_BLOCK = 256  # that one warp holds
 # With more rows, others win: 8-bit tensor cores, or those on a weight that a pass has dequantised.
-_MOST_ROWS_OF_CODES, _MOST_ROWS, _MOST_FLOAT32_ROWS = 64, 256, 64
-_PREFETCH_BYTES = 1024  # of each row
+_MOST_ROWS_OF_CODES, _MOST_ROWS, _MOST_FLOAT32_ROWS = 16, 256, 64
+_PREFETCH = (4, 1)
 
 
 def _reads_weight(weight: Coded) -> bool:
@@ -47,7 +48,7 @@ def _reads_x(problem: QuantizedProblem) -> bool:
     height, width = scheme.block or (1, 1)
     if isinstance(x, Coded):
         return scheme.format != INT4 and height == 1 and problem.weight.order is None
-    is_held = _WIDEST_INPUT_BLOCK % width == 0 and problem.weight.order is None
+    is_held = WIDEST_INPUT_BLOCK % width == 0 and problem.weight.order is None
     return is_held and total_rows(problem) <= _MOST_QUANTIZED_ROWS
 
 
@@ -76,9 +77,10 @@ def tiling_for(context: Context, problem: QuantizedProblem) -> Tiling | None:
 def emit(builder: Builder, problem: QuantizedProblem, tiling: Tiling) -> None:
     """Add the launch."""
     x, weight, epilogue, terms = problem.x_data, problem.weight, problem.epilogue, tiling.terms
-    (n, k), scheme = map(static, weight.shape), problem.multiplied_x
+    scheme = problem.multiplied_x
     x_scale = problem.x.scale if isinstance(problem.x, Coded) else None
-    grid = (tiling.slices, ceil_div(n, tiling.tile_n), ceil_div(total_rows(problem), tiling.rows))
+    grid, threads = tiling.grid(problem), 32 * tiling.warps
+    accumulator = INT32 if terms.term == INT8 else FLOAT32
 
     def beside_x(view: Matrix) -> Matrix:
         """Every `Matrix` of a kernel has as many batch axes."""
@@ -87,7 +89,7 @@ def emit(builder: Builder, problem: QuantizedProblem, tiling: Tiling) -> None:
     add_kernel(
         builder,
         Path(__file__).with_suffix(".cu"),
-        LaunchShape(grid, (THREADS, 1, 1), (tiling.slices, 1, 1), tiling.shared_bytes),
+        LaunchShape(grid, (threads, 1, 1), (grid[0], 1, 1), tiling.shared_bytes),
         constants={
             **coding_constants(weight),
             "HAS_ORDER": weight.order is not None,
@@ -104,9 +106,11 @@ def emit(builder: Builder, problem: QuantizedProblem, tiling: Tiling) -> None:
             "LOAD_BYTES": terms.load_bytes,
             "ROWS": tiling.rows,
             "WARPS_N": tiling.warps_n,
-            "UNROLL": tiling.unroll,
-            "SHARED_BYTES": tiling.shared_bytes,
-            "BLOCKS_PER_SM": tiling.blocks_per_sm,
+            "THREADS": threads,
+            "TILES": tiling.tiles,
+            "STAGES": tiling.stages,
+            "USES_WGMMA": tiling.uses_wgmma,
+            "Accumulator": accumulator,
         },
         arguments={
             "extent": Extent.of(epilogue.out.shape),
@@ -118,12 +122,15 @@ def emit(builder: Builder, problem: QuantizedProblem, tiling: Tiling) -> None:
             "scale": beside_x(Matrix.of(weight.scale)),
             "zero_point": beside_x(Matrix.of(weight.zero_point)),
             "order": beside_x(Matrix.of(weight.order and weight.order.at_least_2d())),
-            "k": k,
-            "slice_terms": tiling.slice_terms(k),
-            "prefetch_bytes": _PREFETCH_BYTES,
+            "k": static(weight.shape[-1]),
+            "slice_terms": tiling.slice_terms,
+            "phase_terms": tiling.phase_terms,
+            "prefetch_rounds": _PREFETCH[0],
+            "fills_first": _PREFETCH[1],
         },
         writes=epilogue.outputs,
         summary=f"the product with {weight.scheme.format} codes, with {epilogue}",
         formula=EpilogueFormula.of(epilogue, FLOAT32, epilogue.out.dtype),
-        compute_type=full_compute_type(INT32 if terms.term == INT8 else FLOAT32),
+        preamble=wgmma_source(terms.term, terms.term, tiling.rows, ("registers", "k-major")) if tiling.uses_wgmma else "",
+        compute_type=full_compute_type(accumulator),
     )

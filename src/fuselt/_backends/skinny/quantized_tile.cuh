@@ -1,20 +1,56 @@
-// How quantized_gemv.cu shares out its work. quantized_tiling.py has the same sums.
+// How quantized_gemv.cu shares out its work and its shared memory. quantized_tiling.py has the same
+// sums.
 //
-// A block multiplies ROWS rows of `x` by TILE_N rows of the weight, over one slice of K. It goes
-// through that a chunk at a time. A chunk is STEPS steps, which the warps share out. In a step,
-// four lanes load LOAD_BYTES each from one row. A unit is the 16 bytes of `Term` that two mma
-// instructions take from a lane.
+// A block multiplies ROWS rows of `x` by TILE_N rows of the weight, over one slice of K. A warp has
+// TILES tiles of 16 weight rows, and in each round takes 64 bytes of every one. WARPS_K warps share
+// out a round. A step is the terms that share every scale, of which four lanes have LOAD_BYTES
+// each. A unit is the 16 bytes of `Term` that two mma instructions take from a lane.
 
 #include "matrix.cuh"
 
-constexpr bool IS_INT4 = same<Code, int4_pair>;
+constexpr bool IS_INT4 = same<Code, int4_pair>, HAS_STEP_SCALES = BLOCK_WIDTH || IS_INT4;
 constexpr int PER_BYTE = IS_INT4 ? 2 : 1, LANE_TERMS = LOAD_BYTES * PER_BYTE;
 constexpr int UNIT_TERMS = 16 / sizeof(Term), UNITS = LANE_TERMS / UNIT_TERMS;
-constexpr int WARPS_K = THREADS / 32 / WARPS_N, STEPS = WARPS_K * UNROLL;
-constexpr int STEP = 4 * LANE_TERMS, CHUNK = STEPS * STEP;
-constexpr int TILE_N = 32 * WARPS_N, COLUMNS = TILE_N / BRANCHES;  // the latter in the result
+constexpr int WARPS = THREADS / 32, WARPS_K = WARPS / WARPS_N;
+constexpr int STEP = 4 * LANE_TERMS, WARP_STEPS = 16 / LOAD_BYTES;  // in a round
+constexpr int ROUND = WARPS_K * WARP_STEPS * STEP;
+constexpr int TILE_N = 16 * TILES * WARPS_N, COLUMNS = TILE_N / BRANCHES;  // those of the result
+constexpr int ROW_GROUPS = (ROWS + 7) / 8;
+// A float32 `x` is cut in three bfloat16 parts, which add up to it exactly.
+constexpr int PARTS = same<InputCode, float> ? 3 : 1;
 
 using Unit = Vector<Term, UNIT_TERMS>;
+
+__forceinline__ int lane() { return threadIdx.x % 32; }
+__forceinline__ int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }  // known to be uniform
+
+// One unit of every lane, as four 8 x 8 matrices for each 8 rows of `x`. Word t of `rows[i][g]` is
+// word i of lane 4 * g + t.
+struct Plane {
+  uint4 rows[4][ROWS];
+  uint4 padding;  // which spreads the stores over the banks
+};
+
+struct alignas(8) StepScale {
+  float scale;
+  unsigned offset;  // for int4's zero point
+};
+
+extern __shared__ uint4 shared_memory[];
+
+// A ring of rounds of the weight, and then `x` and the scales for each step of one phase of K.
+struct Shared {
+  uint4 (*ring)[WARPS][2 * TILES][32];
+  Plane (*planes)[UNITS][PARTS];
+  StepScale (*scales)[TILE_N + 2];
+  float (*input_scales)[ROWS];
+
+  __forceinline__ explicit Shared(int steps)
+      : ring(decltype(ring)(shared_memory)),
+        planes(decltype(planes)(ring + STAGES)),
+        scales(decltype(scales)(planes + steps)),
+        input_scales(decltype(input_scales)(scales + steps * HAS_STEP_SCALES)) {}
+};
 
 // This block's part. The blocks of a cluster, along x, have the slices of one tile.
 struct Tile {
@@ -62,10 +98,15 @@ __forceinline__ void sync_slices() {
 
 // Return a variable in shared memory as another slice's block has it.
 template <class T>
-__forceinline__ const T& of_slice(const T& own, int slice) {
-  const T* address = &own;
+__forceinline__ T& of_slice(T& own, int slice) {
+  T* address = &own;
 #if __CUDA_ARCH__ >= 900
   if (gridDim.x > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(address) : "r"(slice));
 #endif
   return *address;
+}
+
+// It is safe whatever the previous kernel writes.
+__forceinline__ void prefetch_to_l2(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -1,21 +1,24 @@
 """The types and sizes of quantized_gemv.cu. quantized_tile.cuh has the same sums."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fuselt._dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES, INT8, DType
-from fuselt._plan.kernels import THREADS
 from fuselt._plan.target import Target
 from fuselt._problem.quantized import QuantizedProblem
-from fuselt._problem.sizes import ceil_div, ceil_power, round_up, static
+from fuselt._problem.sizes import ceil_div, round_up, static
 from fuselt._problem.views import VECTOR_BYTES
 
-_WARPS = THREADS // 32
-_MOST_ROWS, _MOST_FLOAT32_ROWS = 64, 16  # of one block
-_MOST_SHARED_BYTES = 96 << 10  # every GPU from compute capability 8.0 gives a block this much
-_MOST_INPUT_BYTES = 32 << 10  # of a chunk, which waits in registers
+WIDEST_INPUT_BLOCK = 256  # that one warp holds, and so can quantise
+
+_ROWS = (1, 4, 8, 16, 32, 64)  # of `x`, in a block
+_MOST_MMA_ROWS = 16  # more take wgmma, which reads `x` once for four warps
+_ROW_BYTES = 64  # that a warp takes of each weight row in a round
 _MOST_SLICES = 8  # the blocks of a cluster
+# By the block's warps. Every GPU from compute capability 8.0 has the first, and Hopper the others.
+_SHARED_BYTES, _HOPPER_SHARED_BYTES = {8: 96 << 10}, {8: 110 << 10, 16: 224 << 10}
 
 
 class Terms(NamedTuple):
@@ -50,42 +53,34 @@ class Tiling(NamedTuple):
 
     terms: Terms
     rows: int  # of `x`, in a block
+    warps: int
     warps_n: int
-    unroll: int
-    slices: int = 1
+    uses_wgmma: bool
+    stages: int
+    slice_terms: int = 0
+    phase_terms: int = 0
+    shared_bytes: int = 0
+
+    @property
+    def tiles(self) -> int:
+        """Those of 16 weight rows that a warp has."""
+        return 1 if self.uses_wgmma else 2
 
     @property
     def tile_n(self) -> int:
         """The weight's rows in a block."""
-        return 32 * self.warps_n
+        return 16 * self.tiles * self.warps_n
 
     @property
-    def steps(self) -> int:
-        """Those of a chunk."""
-        return _WARPS // self.warps_n * self.unroll
+    def ring_bytes(self) -> int:
+        """The shared memory through which the codes pass."""
+        return self.stages * self.warps * 16 * self.tiles * _ROW_BYTES
 
-    @property
-    def chunk(self) -> int:
-        """The terms between two barriers."""
-        return self.steps * self.terms.step
-
-    @property
-    def shared_bytes(self) -> int:
-        """Two stages, whose place the totals then take."""
-        units = self.terms.step * self.terms.term.itemsize // (4 * VECTOR_BYTES)
-        plane = (4 * self.rows + (2 if units == 4 else 4)) * VECTOR_BYTES
-        stage = self.steps * (self.terms.parts * units * plane + 4 * self.rows)
-        stage += self.tile_n * (self.steps + 1) * 8
-        return max(2 * stage, _WARPS // self.warps_n * self.rows * (self.tile_n + 4) * 4)
-
-    @property
-    def blocks_per_sm(self) -> int:
-        """How many the compiler must leave registers for."""
-        return 2 if self.rows <= 16 and self.rows * self.chunk * self.terms.parts <= 8192 else 1
-
-    def slice_terms(self, k: int) -> int:
-        """Return the terms of each slice but the last."""
-        return round_up(ceil_div(k, self.slices), self.chunk)
+    def grid(self, problem: QuantizedProblem) -> tuple[int, int, int]:
+        """Return the slices of K, and the blocks across the weight's rows and down those of `x`."""
+        n, k = map(static, problem.weight.shape)
+        down = ceil_div(total_rows(problem), self.rows)
+        return ceil_div(k, self.slice_terms), ceil_div(n, self.tile_n), down
 
 
 def total_rows(problem: QuantizedProblem) -> int:
@@ -93,30 +88,55 @@ def total_rows(problem: QuantizedProblem) -> int:
     return math.prod(problem.x_data.max_shape[:-1])
 
 
+def _step_bytes(problem: QuantizedProblem, tiling: Tiling) -> int:
+    """Return the shared memory of `x` and the scales for one step."""
+    terms, x, weight = tiling.terms, problem.multiplied_x, problem.weight.scheme
+    planes = terms.parts * terms.step * terms.term.itemsize // (4 * VECTOR_BYTES)
+    scales = (not weight.scales_sums) * (tiling.tile_n + 2) * 8
+    x_scales = bool(x and x.block) * tiling.rows * 4
+    return planes * (4 * tiling.rows + 1) * VECTOR_BYTES + scales + x_scales
+
+
+def _totals_bytes(problem: QuantizedProblem, tiling: Tiling, slices: int) -> int:
+    """Return the shared memory in which a block receives its share of the cluster's totals."""
+    branches = problem.epilogue.activation.branches
+    slots = ceil_div(tiling.tile_n // branches // 16 * ceil_div(tiling.rows, 8), slices)
+    return slots * branches * slices * tiling.warps // tiling.warps_n * 32 * VECTOR_BYTES
+
+
+def _cut(problem: QuantizedProblem, tiling: Tiling, slices: int, budget: int) -> Tiling | None:
+    """Cut K in that many slices, and each in the fewest phases that fit the shared memory."""
+    x, weight, k = problem.multiplied_x, problem.weight.scheme, static(problem.weight.shape[-1])
+    round_terms = tiling.warps // tiling.warps_n * _ROW_BYTES * weight.codes_per_byte
+    multiple = max(round_terms, math.gcd(WIDEST_INPUT_BLOCK, x.block[1]) if x and x.block else 1)
+    step_bytes, slice_terms = _step_bytes(problem, tiling), round_up(ceil_div(k, slices), multiple)
+    most = (budget - tiling.ring_bytes) // step_bytes * tiling.terms.step // multiple * multiple
+    totals = _totals_bytes(problem, tiling, slices)
+    if most <= 0 or totals > budget or ceil_div(k, slice_terms) != slices:
+        return None
+    phase_terms = round_up(ceil_div(slice_terms, ceil_div(slice_terms, most)), multiple)
+    size = max(tiling.ring_bytes + phase_terms // tiling.terms.step * step_bytes, totals)
+    return tiling._replace(slice_terms=slice_terms, phase_terms=phase_terms, shared_bytes=size)
+
+
 def tilings(target: Target, problem: QuantizedProblem, terms: Terms) -> Iterator[Tiling]:
     """Yield those that fit a block. They do not depend on where `x` is quantised."""
-    most = _MOST_FLOAT32_ROWS if terms.parts > 1 else _MOST_ROWS
-    rows, k = min(max(8, ceil_power(total_rows(problem))), most), static(problem.weight.shape[-1])
-    _, x_block_width = (problem.multiplied_x and problem.multiplied_x.block) or (1, 1)
-    for warps_n in (8, 4, 2, 1):
-        for unroll in (2, 1):
-            whole = Tiling(terms, rows, warps_n, unroll)
-            input_bytes = rows * whole.chunk * max(2, problem.dtype.itemsize)
-            if input_bytes > _MOST_INPUT_BYTES or whole.shared_bytes > _MOST_SHARED_BYTES:
-                continue
-            if whole.chunk % x_block_width:
-                continue
-            for slices in range(1, _MOST_SLICES + 1 if target.capability == (9, 0) else 2):
-                tiling = whole._replace(slices=slices)
-                if ceil_div(k, tiling.slice_terms(k)) == slices:
-                    yield tiling
+    is_hopper = target.capability == (9, 0)
+    has_wgmma = is_hopper and terms.term in HALVES and terms.parts == 1
+    most = _ROWS[-1] if has_wgmma else _MOST_MMA_ROWS if terms.parts > 1 else _ROWS[-2]
+    rows = next(rows for rows in _ROWS if rows >= min(total_rows(problem), most))
+    uses_wgmma = has_wgmma and rows > _MOST_MMA_ROWS
+    budgets = _HOPPER_SHARED_BYTES if is_hopper else _SHARED_BYTES
+    widths = (4, 8, 16) if uses_wgmma else (1, 2, 4, 8)
+    counts = range(1, _MOST_SLICES + 1) if is_hopper else (1,)
+    for warps, warps_n, slices, stages in itertools.product(budgets, widths, counts, (3, 5) if uses_wgmma else (2, 3, 4)):
+        whole = Tiling(terms, rows, warps, warps_n, uses_wgmma, stages)
+        if warps_n <= warps and (tiling := _cut(problem, whole, slices, budgets[warps])):
+            yield tiling
 
 
 def estimate_us(target: Target, problem: QuantizedProblem, tiling: Tiling) -> float:
     """Return the time of the launch."""
-    n, k = map(static, problem.weight.shape)
-    blocks = ceil_div(n, tiling.tile_n) * tiling.slices * ceil_div(total_rows(problem), tiling.rows)
-    waves, chunks = ceil_div(blocks, target.multiprocessors), tiling.slice_terms(k) // tiling.chunk
-    rows = min(tiling.rows, total_rows(problem))
-    each = 0.2 + tiling.chunk * (tiling.tile_n * (4e-6 + 4.5e-7 * tiling.rows) + rows * 2e-5)
-    return waves * (chunks * each + 0.5 * (tiling.slices > 1) + 0.5)
+    blocks = math.prod(tiling.grid(problem))
+    waves, rows = ceil_div(blocks, target.multiprocessors), min(tiling.rows, total_rows(problem))
+    return waves * (tiling.slice_terms * (tiling.tile_n * 2e-5 + rows * 3e-5) + 0.5 * tiling.slice_terms / tiling.phase_terms)
