@@ -66,3 +66,27 @@ __forceinline__ Unit decode(const Vector<unsigned, N>& words, int index, unsigne
   }
   return bit_cast<Unit>(pairs);
 }
+
+// Put a unit of `x` in the order that `decode` gives the weight's.
+__forceinline__ Unit in_decoded_order(uint4 unit) {
+  auto [x, y, z, w] = unit;
+  if constexpr (IS_INT4)
+    unit = {__byte_perm(x, z, 0x5410), __byte_perm(x, z, 0x7632), __byte_perm(y, w, 0x5410),
+            __byte_perm(y, w, 0x7632)};
+  return bit_cast<Unit>(unit);
+}
+
+// Return terms 2 * t and 2 * t + 1 of every 8, out of 32 codes. wgmma reads `x` in its own order,
+// so the weight must follow.
+template <class Byte, int N>
+__forceinline__ Vector<unsigned, 4> decode_in_order(const Vector<unsigned, N>& words, int t, unsigned offset) {
+  Vector<unsigned, 4> pairs;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (same<Byte, int4_pair>)
+      pairs.at[i] = pair_of_nibbles<Term>(__byte_perm(words.at[i], 0, 0x4440 + t) * 0x1001, 0, offset);
+    else
+      pairs.at[i] = pair_of_bytes<Term, Byte>(__byte_perm(words.at[2 * i], words.at[2 * i + 1], 0x10 + 0x22 * t), 0);
+  }
+  return pairs;
+}

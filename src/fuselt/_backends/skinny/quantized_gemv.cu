@@ -2,7 +2,7 @@
 //
 // The codes become half-precision terms exactly, or stay int8 if those of `x` are. Scales are
 // applied to float32 sums: at the end or, if they vary along K, after each step. The block stages
-// `x` and the scales for as long a phase of K as fits, and within that its warps need no barrier.
+// the scales for as long a phase of K as fits, and `x` too unless that can stream in as it is.
 
 #include "quantized_warp.cuh"
 #include "staged_scales.cuh"
@@ -73,27 +73,13 @@ __forceinline__ void finish(const Arguments& p, const Tile& tile, int slot, int 
   });
 }
 
-__forceinline__ void stage(const Arguments& p, const Tile& tile, const Shared& shared, int first, int rounds) {
-  int steps = HAS_STEP_SCALES * rounds * (ROUND / STEP);
-  ScaleLoad scales;
-  scales.start(p, tile, first, 0, steps);
-  stage_input(p, tile, shared, first, first + rounds * ROUND);
-  scales.finish(shared, 0, steps);
-#pragma unroll 1
-  for (int step = ScaleLoad::SPAN; step < steps; step += ScaleLoad::SPAN) {
-    scales.start(p, tile, first, step, steps);
-    scales.finish(shared, step, steps);
-  }
-  if constexpr (USES_WGMMA) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 KERNEL(Arguments p, 512 / THREADS) {
   Tile tile(p);
   if (tile.rows <= 0) return;  // the grid is for the most rows that the plan serves
   int phase_terms = p.phase_terms;
-  Shared shared(phase_terms / STEP);
+  Shared shared(phase_terms);
   Warp warp(p, tile, shared);
-  ScaleLoad::prefetch(p, tile, tile.first_term, phase_terms / STEP);
+  if (p.prefetch_rounds) ScaleLoad::prefetch(p, tile, tile.first_term, phase_terms / STEP);
   warp.prefetch(p.prefetch_rounds);
   wait_for_previous_kernel();
 
@@ -102,25 +88,33 @@ KERNEL(Arguments p, 512 / THREADS) {
   if (!HAS_STEP_SCALES) column_scale = entry<Scale>(p.scale, tile.weight_row(threadIdx.x % TILE_N), 0);
   if (HAS_ROW_SCALES && !QUANTIZES && threadIdx.x < tile.rows)
     row_scale = element<InputScale>(p.x_scale, tile.row(threadIdx.x), 0);
-  if (p.fills_first) warp.fill_ring();
+  if (!STREAMS_INPUT && p.fills_first == 2) warp.fill_ring();
   if (HAS_ROW_SCALES && QUANTIZES) find_row_scales(p, tile);
 
 #pragma unroll 1
   for (int first = tile.first_term; first < tile.end; first += phase_terms) {
     int rounds = (min(phase_terms, tile.end - first) + ROUND - 1) / ROUND;
-    if (first > tile.first_term) __syncthreads();
-    stage(p, tile, shared, first, rounds);
-    if (!p.fills_first && first == tile.first_term) warp.fill_ring();
-    if (first + phase_terms < tile.end) ScaleLoad::prefetch(p, tile, first + phase_terms, phase_terms / STEP);
-    __syncthreads();
+    int steps = HAS_STEP_SCALES * rounds * (ROUND / STEP);
+    bool is_first = first == tile.first_term;
+    if (!is_first) __syncthreads();
+    ScaleLoad scales;
+    scales.start(p, tile, first, 0, steps);
+    if (is_first && (STREAMS_INPUT || p.fills_first == 1)) warp.fill_ring();
+    if (!STREAMS_INPUT) stage_input(p, tile, shared, first, first + rounds * ROUND);
+    if (is_first && !STREAMS_INPUT && p.fills_first == 0) warp.fill_ring();
+#pragma unroll 1
+    for (int step = 0; step < steps; step += ScaleLoad::SPAN) {
+      scales.finish(shared, step, steps);
+      scales.start(p, tile, first, step + ScaleLoad::SPAN, steps);
+    }
+    if (!STREAMS_INPUT) __syncthreads();
 #pragma unroll 1
     for (int round = 0; round < rounds; ++round) warp.multiply_round(round);
   }
 
   if (threadIdx.x < TILE_N) column_scales[threadIdx.x] = convert<float>(column_scale);
   if (!QUANTIZES && threadIdx.x < ROWS) row_divisors[threadIdx.x].scale = convert<float>(row_scale);
-  asm volatile("cp.async.wait_all;" ::: "memory");  // the totals take the ring's place
-  sync_slices();
+  sync_slices();  // the totals take the ring's place
   send_totals(tile, warp);
   sync_slices();
 #pragma unroll 1

@@ -28,7 +28,7 @@ _MOST_BYTES = 1 << 30  # that an array spans, since the kernel's offsets have 32
 _MOST_QUANTIZED_ROWS = 16  # every block quantises them again
 # With more rows, others win: 8-bit tensor cores, or those on a weight that a pass has dequantised.
 _MOST_ROWS_OF_CODES, _MOST_ROWS, _MOST_FLOAT32_ROWS = 16, 256, 64
-_PREFETCH = (4, 1)
+_PREFETCH = (0, 1, 1)
 
 
 def _reads_weight(weight: Coded) -> bool:
@@ -109,6 +109,7 @@ def emit(builder: Builder, problem: QuantizedProblem, tiling: Tiling) -> None:
             "THREADS": threads,
             "TILES": tiling.tiles,
             "STAGES": tiling.stages,
+            "STREAMS_INPUT": tiling.streams_input,
             "USES_WGMMA": tiling.uses_wgmma,
             "Accumulator": accumulator,
         },
@@ -127,6 +128,7 @@ def emit(builder: Builder, problem: QuantizedProblem, tiling: Tiling) -> None:
             "phase_terms": tiling.phase_terms,
             "prefetch_rounds": _PREFETCH[0],
             "fills_first": _PREFETCH[1],
+            "hints": _PREFETCH[2],
         },
         writes=epilogue.outputs,
         summary=f"the product with {weight.scheme.format} codes, with {epilogue}",

@@ -24,11 +24,16 @@ using Unit = Vector<Term, UNIT_TERMS>;
 __forceinline__ int lane() { return threadIdx.x % 32; }
 __forceinline__ int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }  // known to be uniform
 
-// One unit of every lane, as four 8 x 8 matrices for each 8 rows of `x`. Word t of `rows[i][g]` is
-// word i of lane 4 * g + t.
-struct Plane {
-  uint4 rows[4][ROWS];
-  uint4 padding;  // which spreads the stores over the banks
+// The units of `x` in one round. The odd pitches and the swap spread them over the banks.
+class InputRound {
+  static constexpr int ACROSS = ROUND / UNIT_TERMS;
+  uint4 units[USES_WGMMA ? ACROSS * (ROWS + 1) : PARTS * ROWS * (ACROSS + 1)];
+
+ public:
+  __forceinline__ uint4& at(unsigned row, unsigned unit, int part = 0) {
+    if (USES_WGMMA) return units[unit * (ROWS + 1) + row];
+    return units[(part * ROWS + row) * (ACROSS + 1) + (unit ^ (unit & 8) >> 2)];
+  }
 };
 
 struct alignas(8) StepScale {
@@ -38,18 +43,19 @@ struct alignas(8) StepScale {
 
 extern __shared__ uint4 shared_memory[];
 
-// A ring of rounds of the weight, and then `x` and the scales for each step of one phase of K.
+// A ring of rounds of the weight; `x`, as such a ring if it STREAMS_INPUT and else for one phase of
+// K; and the scales for each step of that phase.
 struct Shared {
   uint4 (*ring)[WARPS][2 * TILES][32];
-  Plane (*planes)[UNITS][PARTS];
+  InputRound* input;
   StepScale (*scales)[TILE_N + 2];
   float (*input_scales)[ROWS];
 
-  __forceinline__ explicit Shared(int steps)
+  __forceinline__ explicit Shared(int phase_terms)
       : ring(decltype(ring)(shared_memory)),
-        planes(decltype(planes)(ring + STAGES)),
-        scales(decltype(scales)(planes + steps)),
-        input_scales(decltype(input_scales)(scales + steps * HAS_STEP_SCALES)) {}
+        input(decltype(input)(ring + STAGES)),
+        scales(decltype(scales)(input + (STREAMS_INPUT ? STAGES : phase_terms / ROUND))),
+        input_scales(decltype(input_scales)(scales + phase_terms / STEP * HAS_STEP_SCALES)) {}
 };
 
 // This block's part. The blocks of a cluster, along x, have the slices of one tile.
@@ -109,4 +115,30 @@ __forceinline__ T& of_slice(T& own, int slice) {
 // It is safe whatever the previous kernel writes.
 __forceinline__ void prefetch_to_l2(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Start to copy 16 bytes, or to make zeros unless they `exist`.
+__forceinline__ void copy_async(uint4& to, const char* from, bool exist) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(&to))),
+               "l"(from), "r"(exist ? 16 : 0)
+               : "memory");
+}
+
+// The same for bytes that are read once. They leave L2 first, or they would evict `x` and even the
+// kernel's own code, which the next launch would then wait for.
+//
+// ptxas before 13.4 makes an illegal instruction of a copy with a policy, if it can put part of the
+// shared address in a uniform register. So that must be a constant plus `opaque(...)`.
+__forceinline__ void stream_async(unsigned to, const char* from, bool exist, bool hints) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if (!hints) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(exist ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
+// Return a shared address, of which the compiler then knows nothing. The whole warp must call it.
+__forceinline__ unsigned opaque(uint4& place) {
+  return __shfl_sync(~0u, unsigned(__cvta_generic_to_shared(&place)), lane());
 }

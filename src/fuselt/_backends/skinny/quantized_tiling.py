@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fuselt._dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES, INT8, DType
+from fuselt._plan.kernels import all_aligned
 from fuselt._plan.target import Target
 from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import ceil_div, round_up, static
@@ -55,6 +56,7 @@ class Tiling(NamedTuple):
     rows: int  # of `x`, in a block
     warps: int
     warps_n: int
+    streams_input: bool  # else `x` is staged for each phase
     uses_wgmma: bool
     stages: int
     slice_terms: int = 0
@@ -71,11 +73,6 @@ class Tiling(NamedTuple):
         """The weight's rows in a block."""
         return 16 * self.tiles * self.warps_n
 
-    @property
-    def ring_bytes(self) -> int:
-        """The shared memory through which the codes pass."""
-        return self.stages * self.warps * 16 * self.tiles * _ROW_BYTES
-
     def grid(self, problem: QuantizedProblem) -> tuple[int, int, int]:
         """Return the slices of K, and the blocks across the weight's rows and down those of `x`."""
         n, k = map(static, problem.weight.shape)
@@ -88,13 +85,17 @@ def total_rows(problem: QuantizedProblem) -> int:
     return math.prod(problem.x_data.max_shape[:-1])
 
 
-def _step_bytes(problem: QuantizedProblem, tiling: Tiling) -> int:
-    """Return the shared memory of `x` and the scales for one step."""
-    terms, x, weight = tiling.terms, problem.multiplied_x, problem.weight.scheme
-    planes = terms.parts * terms.step * terms.term.itemsize // (4 * VECTOR_BYTES)
-    scales = (not weight.scales_sums) * (tiling.tile_n + 2) * 8
-    x_scales = bool(x and x.block) * tiling.rows * 4
-    return planes * (4 * tiling.rows + 1) * VECTOR_BYTES + scales + x_scales
+def _memory(problem: QuantizedProblem, tiling: Tiling, round_terms: int) -> tuple[int, int]:
+    """Return the shared memory of the rings, and that of each round of a phase."""
+    terms, rows, x, weight = tiling.terms, tiling.rows, problem.multiplied_x, problem.weight.scheme
+    across = round_terms * terms.term.itemsize // VECTOR_BYTES
+    units = across * (rows + 1) if tiling.uses_wgmma else terms.parts * rows * (across + 1)
+    scales = (not weight.scales_sums) * (tiling.tile_n + 2) * 8 + bool(x and x.block) * rows * 4
+    stage = tiling.warps * 16 * tiling.tiles * _ROW_BYTES
+    phased = round_terms // terms.step * scales
+    if tiling.streams_input:
+        return tiling.stages * (stage + units * VECTOR_BYTES), phased
+    return tiling.stages * stage, phased + units * VECTOR_BYTES
 
 
 def _totals_bytes(problem: QuantizedProblem, tiling: Tiling, slices: int) -> int:
@@ -109,28 +110,32 @@ def _cut(problem: QuantizedProblem, tiling: Tiling, slices: int, budget: int) ->
     x, weight, k = problem.multiplied_x, problem.weight.scheme, static(problem.weight.shape[-1])
     round_terms = tiling.warps // tiling.warps_n * _ROW_BYTES * weight.codes_per_byte
     multiple = max(round_terms, math.gcd(WIDEST_INPUT_BLOCK, x.block[1]) if x and x.block else 1)
-    step_bytes, slice_terms = _step_bytes(problem, tiling), round_up(ceil_div(k, slices), multiple)
-    most = (budget - tiling.ring_bytes) // step_bytes * tiling.terms.step // multiple * multiple
+    rings, phased = _memory(problem, tiling, round_terms)
+    slice_terms = round_up(ceil_div(k, slices), multiple)
+    most = (budget - rings) // max(1, phased) * round_terms // multiple * multiple
     totals = _totals_bytes(problem, tiling, slices)
     if most <= 0 or totals > budget or ceil_div(k, slice_terms) != slices:
         return None
     phase_terms = round_up(ceil_div(slice_terms, ceil_div(slice_terms, most)), multiple)
-    size = max(tiling.ring_bytes + phase_terms // tiling.terms.step * step_bytes, totals)
+    size = max(rings + phase_terms // round_terms * phased, totals)
     return tiling._replace(slice_terms=slice_terms, phase_terms=phase_terms, shared_bytes=size)
 
 
 def tilings(target: Target, problem: QuantizedProblem, terms: Terms) -> Iterator[Tiling]:
     """Yield those that fit a block. They do not depend on where `x` is quantised."""
     is_hopper = target.capability == (9, 0)
-    has_wgmma = is_hopper and terms.term in HALVES and terms.parts == 1
+    x = problem.x_data
+    can_stream = terms.input_code in HALVES and x.ndim == 2 and all_aligned([x], 8) and problem.weight.order is None
+    has_wgmma = is_hopper and can_stream
     most = _ROWS[-1] if has_wgmma else _MOST_MMA_ROWS if terms.parts > 1 else _ROWS[-2]
     rows = next(rows for rows in _ROWS if rows >= min(total_rows(problem), most))
     uses_wgmma = has_wgmma and rows > _MOST_MMA_ROWS
     budgets = _HOPPER_SHARED_BYTES if is_hopper else _SHARED_BYTES
     widths = (4, 8, 16) if uses_wgmma else (1, 2, 4, 8)
     counts = range(1, _MOST_SLICES + 1) if is_hopper else (1,)
-    for warps, warps_n, slices, stages in itertools.product(budgets, widths, counts, (3, 5) if uses_wgmma else (2, 3, 4)):
-        whole = Tiling(terms, rows, warps, warps_n, uses_wgmma, stages)
+    modes = (True,) if uses_wgmma else (True, False) if can_stream else (False,)
+    for warps, warps_n, slices, stages, streams in itertools.product(budgets, widths, counts, (2, 3, 4, 5), modes):
+        whole = Tiling(terms, rows, warps, warps_n, streams, uses_wgmma, stages)
         if warps_n <= warps and (tiling := _cut(problem, whole, slices, budgets[warps])):
             yield tiling
 

@@ -1,4 +1,4 @@
-// `x` on its way to shared memory, where it lies as the tensor cores will read it.
+// `x` on its way to shared memory.
 //
 // It is stored as `Input`, and multiplied as `InputCode`; where those differ it is quantised here.
 // Codes have a scale for each INPUT_BLOCK_WIDTH terms, or if that is 0 for each row.
@@ -15,6 +15,11 @@ using InputValues = Vector<Input, INPUT_WIDTH>;
 
 __shared__ Divisor row_divisors[ROWS];
 
+// For an `x` that is one matrix, with contiguous rows.
+__forceinline__ const char* input_at(const Arguments& p, const Tile& tile, int row, int k) {
+  return p.x.data + ((tile.top + row) * int(p.x.row_stride) + k * int(sizeof(Input)));
+}
+
 // A vector on its way from memory, with its columns in the weight's stored order.
 struct InputLoad {
   PendingLoad<Input, INPUT_WIDTH, INPUT_ALIGNED> load;
@@ -29,7 +34,7 @@ struct InputLoad {
     } else if constexpr (IS_BATCHED || !INPUT_ALIGNED) {
       load = {p.x, tile.row(row), k, tile.end};
     } else {
-      load.load_words(p.x.data + ((tile.top + row) * int(p.x.row_stride) + k * int(sizeof(Input))));
+      load.load_words(input_at(p, tile, row, k));
     }
   }
 
@@ -102,21 +107,13 @@ __forceinline__ void find_row_scales(const Arguments& p, const Tile& tile) {
   __syncthreads();
 }
 
-// Puts one row's vector in its planes. `term` counts from the start of the phase.
+// Puts one row's vector in its round. `term` counts from the start of the phase.
 struct InputWriter {
   const Shared& shared;
   unsigned row, term;
 
   __forceinline__ void put(Unit unit, int index = 0, int part = 0) const {
-    auto [x, y, z, w] = bit_cast<uint4>(unit);
-    Vector<unsigned, 4> words = {x, y, z, w};
-    if constexpr (IS_INT4)
-      words = {__byte_perm(x, z, 0x5410), __byte_perm(x, z, 0x7632), __byte_perm(y, w, 0x5410),
-               __byte_perm(y, w, 0x7632)};
-    unsigned k = term + index * UNIT_TERMS;
-    Plane& plane = shared.planes[k / STEP][k % LANE_TERMS / UNIT_TERMS][part];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) (&plane.rows[i][row].x)[k % STEP / LANE_TERMS] = words.at[i];
+    shared.input[term / ROUND].at(row, term % ROUND / UNIT_TERMS + index, part) = bit_cast<uint4>(unit);
   }
 
   template <class T>
@@ -171,4 +168,15 @@ __forceinline__ void stage_input(const Arguments& p, const Tile& tile, const Sha
     Divisor divisor = divisor_at(p, tile, row, k, values);
     if (k < stop) InputWriter{shared, row, unsigned(k - first)}.write(values, divisor);
   });
+}
+
+// Start to copy one round of an `x` that needs no change.
+__forceinline__ void stream_input(const Arguments& p, const Tile& tile, int first, InputRound& round) {
+  constexpr int ACROSS = ROUND / UNIT_TERMS;
+#pragma unroll
+  for (int i = 0; i < (ROWS * ACROSS + THREADS - 1) / THREADS; ++i) {
+    unsigned item = threadIdx.x + i * THREADS;
+    int row = item / ACROSS, k = first + item % ACROSS * UNIT_TERMS;
+    if (row < tile.rows) copy_async(round.at(row, item % ACROSS), input_at(p, tile, row, k), k < tile.end);
+  }
 }
