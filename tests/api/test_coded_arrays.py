@@ -1,6 +1,7 @@
 """`quantize` and `Quantized` with blocks, int4 and scales of any type."""
 
 import pickle
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -103,6 +104,7 @@ def test_pickles_keep_blocks_zero_points_and_the_choice_of_input(backend, reorde
     copy, other = pickle.loads(pickle.dumps((weight, layer)))
     assert (copy.block, repr(copy)) == ((1, 64), repr(weight))
     assert_equal(copy.dequantize(), values_of(weight))
+    assert deepcopy(weight).zero_point is not weight.zero_point
     assert same_bits(other(x), layer(x))
     assert not same_bits(other(x), fuselt.Linear(weight)(x))
 
@@ -124,6 +126,7 @@ ZEROS = np.zeros((6, 4), np.uint8)
         ({"zero_point": SCALES}, TypeError, "unpacked, as uint8"),
         ({"block": None, "scale": 1.0, "zero_point": ZEROS[:, 0]}, ValueError, "for each scale"),
         ({"format": E4M3, "block": (1, 16), "zero_point": ZEROS}, ValueError, "only int4"),
+        ({"data": DATA.view(INT4)}, TypeError, "int4 is stored as uint8"),
         ({"data": DATA.view(np.int8)}, TypeError, "int4 is stored as uint8"),
     ],
 )

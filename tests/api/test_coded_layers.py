@@ -1,5 +1,7 @@
 """Layers on quantised weights alone, on int4, and with scales in blocks."""
 
+from random import Random
+
 import numpy as np
 import pytest
 
@@ -86,26 +88,21 @@ def test_few_rows_are_quantized_inside_that_launch(backend, kind):
     assert same_bits(inside, fuselt.linear(outside, weight))
 
 
-@pytest.mark.slow
-@each("case", [(*GROUPS, 16, False), (*GROUPS, 100, False), (INT8, "row", 3, True)])
+@each("seed", range(12))
+@each("case", [(*GROUPS, 16), (INT4, (1, 32), 100), (E4M3, (128, 128), 40), (INT8, "row", 3)])
 @on("auto")
-def test_each_tiling(backend, monkeypatch, case):
-    (name, per, rows, quantizes), tried = case, []
-    weight, x = coded(backend, (600, 4320), name, per, float16), integers((rows, 4320), float16)
+def test_tilings_that_other_layers_would_get(backend, monkeypatch, case, seed):
+    name, per, rows = case
+    weight, x = coded(backend, (600, 6368), name, per, float16), integers((rows, 6368), float16)
 
-    def next_tiling(context, problem):
-        found = [t for t in tilings(context.target, problem, Terms.of(problem)) if t.grid(problem)[0] in (1, 3, 8)]
-        tried[:] = found
-        return found[index]
+    def any_tiling(context, problem):
+        return Random(seed).choice([*tilings(context.target, problem, Terms.of(problem))])
 
-    monkeypatch.setattr(quantized_gemv, "tiling_for", next_tiling)
-    index = 0
-    while index < max(1, len(tried)):
-        forget_plans()
-        check(backend, x, weight, fused_by_skinny, quantize_input=quantizes)
-        index += 1
+    monkeypatch.setattr(quantized_gemv, "tiling_for", any_tiling)
     forget_plans()
-    assert len({tiling.warps_n for tiling in tried}) > 1
+    activation = "swiglu" if seed % 4 == 0 else None
+    check(backend, x, weight, fused_by_skinny, quantize_input=name == INT8, activation=activation)
+    forget_plans()
 
 
 @each("kind", [GROUPS, (INT8, "row"), (E4M3, (128, 128))])
@@ -156,6 +153,18 @@ def test_any_layout(backend, quantize_input, layout):
     settings = {"layouts": layouts, "quantize_input": quantize_input}
     check(backend, x, weight, dequantizing_it, **settings)
     check(backend, x, weight, fused_by_skinny, prepared=True, **settings)
+
+
+@on("host", "auto")
+def test_a_weight_whose_rows_run_backwards(backend):
+    weight = coded(backend, (37, 256), INT4, (1, 64), float16, layout="reversed_rows")
+    check(
+        backend,
+        integers((5, 256), float16),
+        weight,
+        fused_by_skinny,
+        layouts={"x": "reversed_rows"},
+    )
 
 
 @each("rows", [3, 40, 300])

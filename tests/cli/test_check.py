@@ -186,7 +186,7 @@ def test_on_the_gpu_whatever_the_precision_options(command):
     if gpu.capability() == 90:
         skipped = [result for result in results if result["status"] == "skipped"]
         no_fp8 = [r for r in skipped if r["case"].startswith("FP8") and r["backend"] == "gemm"]
-        assert len(no_fp8) == 2
+        assert len(no_fp8) == sum(case.name.startswith("FP8") for case in CASES)
         declined = [r for r in skipped if r["detail"].startswith("backend='hopper' multiplies")]
         skipped = [result for result in skipped if result not in no_fp8 + declined]
         assert all(

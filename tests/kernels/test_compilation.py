@@ -115,6 +115,7 @@ FROM_AMPERE = {
     "bf16x3": call(plan_linear, 4096, 1021, 4096, float32, fp32_precision="bf16x3"),
     "int4": call(int4_layer, 1, dtype=bfloat16),
     "few rows of fp8": call(plan_quantized, 16, 512, 512, E4M3, on_the_fly=True),
+    "blocks of int8": call(plan_quantized, 1, 512, 512, INT8, block=(1, 128), on_the_fly=True),
     "few rows of int8": call(plan_quantized, 16, 512, 512, INT8, on_the_fly=True),
 }
 OTHER_VARIANTS = {

@@ -125,3 +125,12 @@ def test_blocks_of_fp8_use_the_library_s_modes_where_it_has_them():
 @each("format", [np.dtype(INT8), E4M3])
 def test_hopper_takes_8_bit_layers_that_the_library_would_follow_with_a_pass(format):
     assert names(plan_quantized(4096, 4096, 4096, format, activation="gelu")) == ["hopper"]
+
+
+def test_the_library_keeps_the_fp8_products_that_it_runs_best():
+    def backend(rows, k, *, per_row):
+        return plan_quantized(rows, k, 5120, E4M3, per_row=per_row, dtype=bfloat16).backend
+
+    assert backend(6144, 5120, per_row=False) == "cublaslt"
+    assert backend(6144, 5120, per_row=True) == "hopper"
+    assert backend(48, 12288, per_row=False) == "hopper"  # the library would not split K

@@ -23,13 +23,12 @@ class CodeKernels:
         k, p = self.k, self.p
         scheme = Scheme(k.Code, (k.BLOCK_HEIGHT, k.BLOCK_WIDTH) if k.BLOCK_WIDTH else None)
         grid = (_count(rows, k.BLOCK_HEIGHT), _count(columns, k.BLOCK_WIDTH))
-        return codes.dequantize(
+        return codes.HostCoded(
             scheme,
-            float64,
             self._plain(data, storage(k.Code), rows, columns // scheme.codes_per_byte),
             self._plain(p.scale, k.Scale, *grid),
             self._plain(p.zero_point, np.uint8, *grid) if k.HAS_ZERO_POINT else None,
-        )
+        ).values(float64)
 
     def quantize(self):
         p, k = self.p, self.k
@@ -54,7 +53,7 @@ class CodeKernels:
     def quantize_blocks(self):
         p, k, (blocks, *_), (lanes, down, _) = self.p, self.k, *self.step.shape[:2]
         scheme = Scheme(k.Result, (p.block_height, p.block_width))
-        data, scale, zero_point = codes.quantize(
+        _, data, scale, zero_point, _ = codes.quantize(
             scheme, self._view(p.source, k.Source), per_row=True
         )
         assert blocks * down >= scale.size
@@ -87,11 +86,9 @@ class CodeKernels:
         scheme = Scheme(k.InputCode, (1, k.INPUT_BLOCK_WIDTH) if k.INPUT_BLOCK_WIDTH else None)
         if k.Input != k.InputCode:
             assert self.step.shape.grid[2] == 1
-            return codes.dequantize(
-                scheme, float64, *codes.quantize(scheme, x, per_row=p.x_per_row)
-            )
+            return codes.quantize(scheme, x, per_row=p.x_per_row).values(float64)
         scale = self._plain(p.x_scale, k.InputScale, None, _count(p.k, k.INPUT_BLOCK_WIDTH))
-        return codes.dequantize(scheme, float64, x, scale)
+        return codes.HostCoded(scheme, x, scale).values(float64)
 
     def quantized_gemv(self):
         p, k, e, (slices, across, down) = self.p, self.k, self.extent, self.step.shape.grid

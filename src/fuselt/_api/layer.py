@@ -59,7 +59,7 @@ class Linear:
             arrays["bias"] = as_array("bias", bias)
         on_host = are_on_host(arrays)
         checks.require_numbers(arrays)
-        checks.require_layer(arrays["weight"], arrays.get("bias"))
+        checks.require_layer(weight if is_quantized else arrays["weight"], arrays.get("bias"))
         self._out_features = checks.result_width(arrays["weight"].shape[0], function, "weight")
         if not is_quantized:
             checks.require_floating("weight", arrays["weight"].dtype)

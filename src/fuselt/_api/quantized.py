@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -11,7 +10,7 @@ import numpy as np
 from fuselt._api import checkpoints
 from fuselt._dispatch.dispatcher import dispatcher_for
 from fuselt._dispatch.operands import are_on_host
-from fuselt._dtypes import FLOAT32, FORMAT_LIMITS, INT4, UINT8, Array, DType, storage
+from fuselt._dtypes import FLOAT8S, FLOAT32, FORMAT_LIMITS, INT4, UINT8, Array, DType, storage
 from fuselt._errors import suggest
 from fuselt._frameworks.foreign import as_array
 from fuselt._operations.checks import parse_dtype, require_real
@@ -87,7 +86,7 @@ class Quantized:
         parsed, self._dtype = _parse_format(format), parse_dtype("dtype", dtype)
         require_real("the original array", self._dtype)
         self._block = None if block is None else _parse_block("block", block, parsed)
-        self._data = data = as_array("data", data, float8=parsed)
+        self._data = data = as_array("data", data, float8=parsed if parsed in FLOAT8S else None)
         if data.dtype != storage(parsed):
             raise TypeError(
                 f"data has dtype {data.dtype}; {parsed} is stored as "
@@ -181,12 +180,10 @@ class Quantized:
         """
         return cls._of_checkpoint(checkpoints.read_awq(qweight, qzeros, scales))
 
-    @classmethod
-    def _of_checkpoint(cls, weight: checkpoints.Int4Weight) -> "Quantized":
+    @staticmethod
+    def _of_checkpoint(weight: checkpoints.Int4Weight) -> "Quantized":
         data, scale, zero_point, group_size, order = weight
-        result = cls(data, scale, INT4, scale.dtype, block=(1, group_size), zero_point=zero_point)
-        result._order = order
-        return result
+        return _restored((data, scale, INT4, scale.dtype), (1, group_size), zero_point, order)
 
     @property
     def data(self) -> Array:
@@ -247,21 +244,28 @@ class Quantized:
             None if array is None else of_others(array)
             for array in (self._scale, self._zero_point, self._order)
         )
-        data, block = of_data(self._data), self._block
-        copy = Quantized(data, scale, self.format, self._dtype, block=block, zero_point=zero_point)
-        copy._order = order
-        return copy
+        arguments = (of_data(self._data), scale, self.format, self._dtype)
+        return _restored(arguments, self._block, zero_point, order)
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = (self._data, self._scale, self.format, self._dtype.name)
         if self._block is None and self._zero_point is None:
             return Quantized, arguments
-        make = partial(Quantized, block=self._block, zero_point=self._zero_point)
-        return make, arguments, (None, {"_order": self._order})
+        return _restored, (arguments, self._block, self._zero_point, self._order)
 
     def __repr__(self) -> str:
         per = self._block or ("row" if self._scale.ndim else "tensor")
-        return f"<Quantized {self.format} per {per}, shape {self.shape}, from {self._dtype}>"
+        how = f"{self.format} per {per}" + ", reordered" * (self._order is not None)
+        return f"<Quantized {how}, shape {self.shape}, from {self._dtype}>"
+
+
+def _restored(
+    arguments: tuple[Any, ...], block: Block | None, zero_point: Array | None, order: Array | None
+) -> Quantized:
+    """Make one with an order too. Pickles name this function, so it must stay where it is."""
+    quantized = Quantized(*arguments, block=block, zero_point=zero_point)
+    quantized._order = order
+    return quantized
 
 
 def _scalar_beside(data: Array, value: Real) -> Array:
@@ -292,7 +296,7 @@ def quantize(array: Array, format: FormatArgument, *, per: str | Block = "tensor
         two axes, such as (1, 128). Zeros alone get a scale of 1.
     """
     parsed = _parse_format(format)
-    block = _parse_block("per", per, parsed) if isinstance(per, tuple | list) else None
+    block = _parse_block("per", per, parsed) if isinstance(per, tuple | list | np.ndarray) else None
     if block is None and per not in _GRANULARITIES:
         hint = suggest(per, _GRANULARITIES)
         raise ValueError(f"per={per!r} is unknown: {hint}; or pass a block, such as (1, 128)")

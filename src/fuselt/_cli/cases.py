@@ -8,7 +8,17 @@ from typing import Literal
 import numpy as np
 
 from fuselt._cli.layers import Operands, normal_operands
-from fuselt._dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32, FLOAT64, FORMAT_LIMITS, INT8, DType
+from fuselt._dtypes import (
+    BFLOAT16,
+    E4M3,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FORMAT_LIMITS,
+    INT4,
+    INT8,
+    DType,
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class Case:
     bias_as: Literal["bias", "residual", "c"] = "bias"  # as `c`, it is in `out` beforehand
     is_captured: bool = False
     residual: float = 0  # if not 0, fills a residual of the result's shape
-    format: DType | None = None  # the weight is quantised to it, and so x on the fly
+    format: DType | None = None  # the weight is quantised to it, and for 8 bits x on the fly
     per: Literal["tensor", "row"] = "tensor"
     batches: int = 0  # if not 0, x multiplies a batch of that many copies of the weight
 
@@ -92,6 +102,8 @@ def _kept_by(format: DType, m: int, k: int, n: int, dtype: DType) -> Operands:
     """Return operands that quantising to `format` keeps exact, since the scales are powers of 2."""
     x, weight, bias = _small_integers(m, k, n, dtype)
     x[:, :2], weight[:, :2] = (FORMAT_LIMITS[format], 0), (0, FORMAT_LIMITS[format])
+    if format == INT4:
+        weight[:, :2] = (-5, 10)
     for matrix in (x, weight):
         matrix[...] /= 2 << np.arange(len(matrix))[:, None] % 3
     return x, weight, bias
@@ -119,6 +131,10 @@ CASES = (
     _quantised("FP8 per tensor", (96, 256, 128), E4M3, "tensor"),
     _quantised("FP8 per row", (96, 256, 128), E4M3, "row"),
     _quantised("int8 per row", (96, 256, 128), INT8, "row"),
+    _quantised("FP8, few rows", (5, 1024, 136), E4M3, "row"),
+    _quantised("int8, few rows", (5, 1024, 136), INT8, "row"),
+    _quantised("int4, few rows", (5, 1024, 136), INT4, "row"),
+    _quantised("int4", (300, 256, 128), INT4, "row"),
     Case("bias before GELU", (256, 256, 128), FLOAT16, "gelu_tanh", _cancelled_by_bias),
     Case("bias before GELU", (256, 256, 128), BFLOAT16, "gelu_tanh", _cancelled_by_bias),
     # Rows aligned to 2 and to 8 bytes, which the library gives to other kernels.

@@ -1,7 +1,9 @@
 // The arithmetic of quantising, which every kernel must do alike to get the same codes.
 
 template <class Code>
-constexpr int LARGEST_CODE = same<Code, e4m3> ? 448 : same<Code, e5m2> ? 57344 : 127;
+constexpr int LARGEST_CODE = same<Code, e4m3>   ? 448
+                             : same<Code, e5m2> ? 57344
+                                                : 127;
 constexpr float SMALLEST_NORMAL = 1.17549435e-38f;
 
 // Magnitudes are compared as bit patterns, which lets NaN win.

@@ -81,7 +81,8 @@ __forceinline__ unsigned float8_bits(float value) {
   // Adding this leaves only the bits that the format has. The product then has its exponent.
   float large = __uint_as_float(max(__float_as_uint(size) >> 23, 128u - BIAS) + DROPPED << 23);
   float rebased = __fsub_rn(__fadd_rn(size, large), large) * __uint_as_float(BIAS << 23);
-  return value != value ? 0x7f : __float_as_uint(value) >> 31 << 7 | __float_as_uint(rebased) >> DROPPED;
+  return value != value ? 0x7f
+                        : __float_as_uint(value) >> 31 << 7 | __float_as_uint(rebased) >> DROPPED;
 }
 
 // Round two values to nearest even, into one word with `low` first. FP8 saturates.

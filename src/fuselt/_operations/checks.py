@@ -121,7 +121,7 @@ def result_width(columns: Size, activation: Activation, name: str) -> Size:
 
 def require_layer(weight: Array, bias: Array | None) -> None:
     """Refuse a weight that is not a matrix, or a bias that does not match it."""
-    if weight.ndim != 2:
+    if len(weight.shape) != 2:
         raise ValueError(
             f"weight has shape {weight.shape}; pass a matrix (out_features, in_features), "
             "or use fuselt.matmul"

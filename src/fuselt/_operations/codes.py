@@ -1,4 +1,6 @@
-"""Quantising and dequantising on the host. Scales and zero points are shaped as in `Coded`."""
+"""Quantising and dequantising on the host."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,8 +36,30 @@ def _largest(scheme: Scheme, values: Array, *, per_row: bool) -> Array:
     return np.maximum(values, 0)
 
 
-def quantize(scheme: Scheme, array: Array, *, per_row: bool) -> tuple[Array, Array, Array | None]:
-    """Return the data, the scales, and int4's zero points."""
+class HostCoded(NamedTuple):
+    """The same as `Coded`, with NumPy's arrays."""
+
+    scheme: Scheme
+    data: Array
+    scale: Array
+    zero_point: Array | None = None
+    order: Array | None = None
+
+    def values(self, dtype: DType) -> Array:
+        """Return them, computed in `dtype`, which is float32 or float64."""
+        scheme, data, scale, zero_point, order = self
+        if scheme.format == INT4:
+            codes = unpack_nibbles(data).astype(dtype)
+            has_own = zero_point is not None
+            codes -= _spread(scheme, zero_point, codes.shape) if has_own else DEFAULT_ZERO_POINT
+        else:
+            codes = data.view(scheme.format).astype(dtype)
+        values = codes * _spread(scheme, scale.astype(dtype), codes.shape)
+        return values if order is None else values[..., np.argsort(order)]
+
+
+def quantize(scheme: Scheme, array: Array, *, per_row: bool) -> HostCoded:
+    """With no block, there is a scale `per_row` or one for all."""
     values, limit = array.astype(FLOAT32), np.float32(FORMAT_LIMITS[scheme.format])
     if scheme.format == INT4:
         above, below = (_largest(scheme, side, per_row=per_row) for side in (values, -values))
@@ -44,29 +68,10 @@ def quantize(scheme: Scheme, array: Array, *, per_row: bool) -> tuple[Array, Arr
         zero_point = np.rint(np.nan_to_num(below / scale))
         steps = np.rint(np.nan_to_num(values / _spread(scheme, scale, values.shape)))
         codes = np.clip(steps + _spread(scheme, zero_point, values.shape), 0, limit)
-        return pack_nibbles(codes.astype(UINT8)), scale, zero_point.astype(UINT8)
+        return HostCoded(scheme, pack_nibbles(codes.astype(UINT8)), scale, zero_point.astype(UINT8))
     largest = _largest(scheme, np.abs(values), per_row=per_row)
     scale = np.where(largest == 0, 1, np.maximum(largest / limit, _TINY))
     quotients = np.clip(values / _spread(scheme, scale, values.shape), -limit, limit)
     if scheme.format == INT8:
         quotients = np.rint(np.nan_to_num(quotients))
-    return quotients.astype(scheme.format).view(storage(scheme.format)), scale, None
-
-
-def dequantize(
-    scheme: Scheme,
-    dtype: DType,
-    data: Array,
-    scale: Array,
-    zero_point: Array | None = None,
-    order: Array | None = None,
-) -> Array:
-    """Return the values, computed in `dtype`, which is float32 or float64."""
-    if scheme.format == INT4:
-        codes = unpack_nibbles(data).astype(dtype)
-        has_own = zero_point is not None
-        codes -= _spread(scheme, zero_point, codes.shape) if has_own else DEFAULT_ZERO_POINT
-    else:
-        codes = data.view(scheme.format).astype(dtype)
-    values = codes * _spread(scheme, scale.astype(dtype), codes.shape)
-    return values if order is None else values[..., np.argsort(order)]
+    return HostCoded(scheme, quotients.astype(scheme.format).view(storage(scheme.format)), scale)

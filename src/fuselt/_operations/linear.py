@@ -22,7 +22,8 @@ def check_shapes(arrays: Arrays, activation: Activation) -> tuple[Size, ...]:
     checks.require_layer(weight, None)
     if x.shape[-1:] != weight.shape[1:]:
         is_swapped = x.shape[-1:] == weight.shape[:1]
-        remedy = "pass weight.T" if is_swapped else f"x's last size must be {weight.shape[1]}"
+        transposed = "pass weight.T" if hasattr(weight, "T") else "quantise its transpose"
+        remedy = transposed if is_swapped else f"x's last size must be {weight.shape[1]}"
         raise ValueError(
             f"x has shape {x.shape} and weight has shape {weight.shape}, which is read as "
             f"(out_features, in_features); {remedy}"

@@ -55,10 +55,9 @@ class Quantize(Operation):
         quantize(builder, views["array"].at_least_2d(), out, per_row=self.per_row)
 
     def compute(self, arrays: Arrays, scalars: Numbers) -> None:
-        results = codes.quantize(self.scheme, arrays["array"], per_row=self.per_row)
-        for name, result in zip(self.written, results, strict=True):
-            if name in arrays:
-                arrays[name][...] = result
+        coded = codes.quantize(self.scheme, arrays["array"], per_row=self.per_row)
+        for name in arrays.keys() & self.written:
+            arrays[name][...] = getattr(coded, name)
 
 
 @dataclass(frozen=True)
@@ -85,5 +84,5 @@ class Dequantize(Operation):
         dequantize(builder, coded, views["out"].at_least_2d())
 
     def compute(self, arrays: Arrays, scalars: Numbers) -> None:
-        parts = map(arrays.get, self.operands[:-1])
-        arrays["out"][...] = codes.dequantize(self.scheme, accumulator(self.dtype), *parts)
+        coded = codes.HostCoded(self.scheme, *map(arrays.get, self.operands[:-1]))
+        arrays["out"][...] = coded.values(accumulator(self.dtype))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fuselt._dtypes import E5M2, FLOAT8S, FLOAT32, INT8, Array, DType, accumulator
+from fuselt._dtypes import E5M2, FLOAT8S, FLOAT32, INT8, DType, accumulator
 from fuselt._errors import UnsupportedError
 from fuselt._operations import checks, codes, host
 from fuselt._operations.base import Arrays, Numbers, Result, Views
@@ -24,10 +24,6 @@ class _Values(NamedTuple):
 
     shape: tuple[Size, ...]
     dtype: DType
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
 
 @dataclass(frozen=True)
@@ -126,32 +122,32 @@ class QuantizedLayer(Layer):
             builder, QuantizedProblem(x, weight, dtype, epilogue, self._on_the_fly, per_row)
         )
 
+    def _on_host(self, name: str, arrays: Arrays) -> codes.HostCoded:
+        scheme = self._schemes[name]
+        data, scale, zero_point, order = (arrays.get(name + part) for part in _PARTS)
+        if name == "weight" and scheme.block is None:
+            scale = arrays["weight_scale"][..., None]
+            zero_point = None if zero_point is None else zero_point[..., None]
+        return codes.HostCoded(scheme, data, scale, zero_point, order)
+
     def compute(self, arrays: Arrays, scalars: Numbers) -> None:
-        x, weight = ([arrays.get(name + part) for part in _PARTS] for name in ("x", "weight"))
-        dtype, x_scheme = self.x_dtype or arrays["x"].dtype, self.x_scheme or self._on_the_fly
-        if self.weight_scheme is None:
-            assert x_scheme is not None
-            floats = codes.dequantize(x_scheme, accumulator(dtype), *x).astype(dtype)
-            super().compute({**arrays, "x": floats}, scalars)
+        x = self._on_host("x", arrays) if self.x_scheme else None
+        dtype = self.x_dtype or arrays["x"].dtype
+        wide = accumulator(dtype)
+        if x and self.weight_scheme is None:
+            super().compute({**arrays, "x": x.values(wide).astype(dtype)}, scalars)
             return
         if self._on_the_fly:
-            x = [*codes.quantize(self._on_the_fly, x[0], per_row=arrays["weight_scale"].ndim > 0)]
-        if self.weight_scheme.block is None:
-            weight[1:3] = (None if each is None else each[..., None] for each in weight[1:3])
-        product = self._product(x_scheme, x, self.weight_scheme, weight, accumulator(dtype))
+            x = codes.quantize(
+                self._on_the_fly, arrays["x"], per_row=arrays["weight_scale"].ndim > 0
+            )
+        weight = self._on_host("weight", arrays)
+        if x and self._scales_sums:
+            a, b = (each.data.view(each.scheme.format) for each in (x, weight))
+            sums = host.multiply(a, b.T, INT8 if a.dtype == INT8 else FLOAT32).astype(FLOAT32)
+            product = sums * x.scale.astype(FLOAT32) * weight.scale[..., 0].astype(FLOAT32)
+        else:
+            product = host.multiply(
+                x.values(wide) if x else arrays["x"], weight.values(wide).T, wide
+            )
         host.apply_epilogue(product, self.activation, arrays, scalars)
-
-    def _product(
-        self,
-        of_x: Scheme | None,
-        x: list[Array],
-        of_weight: Scheme,
-        weight: list[Array],
-        wide: DType,
-    ) -> Array:
-        if of_x and self._scales_sums:
-            summed = INT8 if of_x.format == INT8 else FLOAT32
-            sums = host.multiply(x[0].view(of_x.format), weight[0].view(of_weight.format).T, summed)
-            return sums.astype(FLOAT32) * x[1].astype(FLOAT32) * weight[1][..., 0].astype(FLOAT32)
-        values = codes.dequantize(of_x, wide, *x) if of_x else x[0]
-        return host.multiply(values, codes.dequantize(of_weight, wide, *weight).T, wide)

@@ -39,7 +39,8 @@ KERNEL(Arguments p) {
         } else {
 #pragma unroll
           for (int i = 0; i < BYTES; ++i)
-            fetched.codes.at[i] = element<Code>(p.data, row, min(column + i * PER_BYTE, columns - 1) / PER_BYTE);
+            fetched.codes.at[i] =
+                element<Code>(p.data, row, min(column + i * PER_BYTE, columns - 1) / PER_BYTE);
         }
         row.index = u64(row.index) / BLOCK_HEIGHT;
 #pragma unroll

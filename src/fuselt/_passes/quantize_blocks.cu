@@ -47,7 +47,8 @@ KERNEL(Arguments p) {
       for (i64 column = left + threadIdx.x % int(p.lanes_across) * VECTOR_WIDTH; column < right;
            column += p.lanes_across * VECTOR_WIDTH) {
         Row row = place.moved_to(index);
-        use(row, column, convert_all<float>(read<Source, VECTOR_WIDTH>(p.source, row, column, right)));
+        use(row, column,
+            convert_all<float>(read<Source, VECTOR_WIDTH>(p.source, row, column, right)));
       }
   };
   wait_for_previous_kernel();

@@ -50,6 +50,8 @@ class Job(NamedTuple):
     activation_cost: float  # against that of GELU
     saves: bool  # `z`, for a backward pass
     parameter_arrays: int  # of a formula, and the scales of codes
+    has_codes: bool
+    has_scale_vectors: bool
     sums_by_stage: bool  # which takes a second set of accumulators
     matrix_addends: int
     holds_addend: bool  # there is one, which waits in registers during the product
@@ -66,6 +68,7 @@ class Job(NamedTuple):
         is_one_half_matrix = [view.dtype.itemsize for view in matrices] == [2]
         has_whole_vectors = divisor(problem.out.shape[-1]) % 8 == 0  # in each branch
         reduces = problem.epilogue.reduction is not None
+        scales = map(problem.epilogue.array, ("row_scale", "column_scale"))
         return cls(
             target=target,
             multiprocessors=max(1, target.multiprocessors - context.options.sm_carveout),
@@ -85,6 +88,8 @@ class Job(NamedTuple):
             activation_cost=activation.instructions / GELU.instructions,
             saves="saved_z" in problem.epilogue,
             parameter_arrays=len(activation.array_parameters) + 2 * problem.epilogue.is_scaled,
+            has_codes=problem.epilogue.is_scaled,
+            has_scale_vectors=any(view and any(view.strides) for view in scales),
             sums_by_stage=problem.dtype in FLOAT8S and not context.options.fp8_fast_accumulation,
             matrix_addends=len(matrices),
             holds_addend=is_one_half_matrix and has_whole_vectors and all_aligned(matrices, 8),

@@ -6,9 +6,9 @@ from pathlib import Path
 from fuselt._backends.hopper.job import Job, Schedule
 from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
 from fuselt._backends.hopper.tiles import PATCH_ROWS, SLAB, SWIZZLE_BYTES, SharedMemory, Tile
-from fuselt._jit.wgmma import Place, wgmma_source
 from fuselt._dtypes import FLOAT32
 from fuselt._jit.arguments import TensorMap
+from fuselt._jit.wgmma import Place, wgmma_source
 from fuselt._passes.reduce import Groups, reduced_in_groups
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import add_product_kernel, all_aligned
@@ -115,6 +115,8 @@ def _add_kernel(
             "band_height": job.band_height(tile),
             **(groups.arguments() if groups else {}),
         },
-        preamble=wgmma_source(problem.a.dtype, problem.b.dtype, tile.n, (_PLACES[a_is_k_major], _PLACES[b_is_k_major])),
+        preamble=wgmma_source(
+            problem.a.dtype, problem.b.dtype, tile.n, (_PLACES[a_is_k_major], _PLACES[b_is_k_major])
+        ),
         compute_type=compute_type(builder.options, problem),
     )

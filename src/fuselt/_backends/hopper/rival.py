@@ -11,10 +11,11 @@ from fuselt._problem.sizes import round_up
 
 _LAUNCH_US, _PASS_US = 2.5, 1.7
 _STEP_US, _MOST_STEPS = 0.088, 51  # it splits a longer sum
+_CODES_STEP_US = 0.33  # but not one of 8-bit codes
 # For each multiprocessor and clock.
 _FLOPS, _GELUS = 3270, 12
 _LOADED_BYTES, _STORED_BYTES = 58, 14
-_STRADDLING_SLOWDOWN = 1.2
+_STRADDLING_SLOWDOWN, _SCALE_VECTORS_SLOWDOWN = 1.2, 1.15
 _MEMORY_EFFICIENCY = 0.835
 _PASS_EFFICIENCY = 1.12  # over 1, since L2 still holds some of what a pass reads
 _UNALIGNED_LAUNCH_US, _MOST_UNALIGNED_STEPS = 2.8, 9
@@ -48,6 +49,10 @@ def library_us(job: Job) -> float:
     slowdown = _STRADDLING_SLOWDOWN if straddles else 1
     latency = _STEP_US * min(job.steps, _MOST_STEPS)
     product = overlapped(slowdown * _arithmetic_us(job), slowdown * loads, latency)
+    if job.has_codes:
+        product = max(
+            product * _SCALE_VECTORS_SLOWDOWN**job.has_scale_vectors, _CODES_STEP_US * job.steps
+        )
     clocks = z * (1 + job.matrix_addends / 2) / _STORED_BYTES
     if job.library_has_epilogue and job.activation_cost:
         clocks += elements / _GELUS

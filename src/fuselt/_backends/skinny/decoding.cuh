@@ -28,7 +28,9 @@ __forceinline__ unsigned offset_for(unsigned zero_point) {
 template <class T>
 __forceinline__ unsigned pair_of_nibbles(unsigned word, int i, unsigned offset) {
   unsigned pair;  // (a & b) | c, which the compiler would make two instructions
-  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(pair) : "r"(word >> 4 * i), "n"(UNIT_EXPONENT<T>));
+  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
+      : "=r"(pair)
+      : "r"(word >> 4 * i), "n"(UNIT_EXPONENT<T>));
   return add_pairs<T>(pair, offset);
 }
 
@@ -43,13 +45,15 @@ __forceinline__ unsigned pair_of_bytes(unsigned word, int i) {
   } else if constexpr (same<Byte, e4m3>) {
     // The same fields in a float16 are 256 times smaller. Only NaN's bits carry into 0x4000.
     unsigned size = in_high_bytes >> 1 & 0x3f803f80, is_nan = size + 0x00800080 & 0x40004000;
-    pair = multiply_add_pairs<f16>(in_high_bytes & 0x80008000 | size | is_nan, 0x5c005c00, 0x80008000);
+    pair =
+        multiply_add_pairs<f16>(in_high_bytes & 0x80008000 | size | is_nan, 0x5c005c00, 0x80008000);
   } else {
     pair = __byte_perm(word ^ 0x80808080, UNIT_EXPONENT<f16>, i ? 0x5352 : 0x5150);
     pair = add_pairs<f16>(pair, offset_for<f16>(128));
   }
   if constexpr (same<T, f16>) return pair;
-  unsigned low = __float_as_uint(from_f16_bits(pair)), high = __float_as_uint(from_f16_bits(pair >> 16));
+  unsigned low = __float_as_uint(from_f16_bits(pair)),
+           high = __float_as_uint(from_f16_bits(pair >> 16));
   return __byte_perm(low, high, 0x7632);
 }
 
@@ -79,14 +83,17 @@ __forceinline__ Unit in_decoded_order(uint4 unit) {
 // Return terms 2 * t and 2 * t + 1 of every 8, out of 32 codes. wgmma reads `x` in its own order,
 // so the weight must follow.
 template <class Byte, int N>
-__forceinline__ Vector<unsigned, 4> decode_in_order(const Vector<unsigned, N>& words, int t, unsigned offset) {
+__forceinline__ Vector<unsigned, 4> decode_in_order(const Vector<unsigned, N>& words, int t,
+                                                    unsigned offset) {
   Vector<unsigned, 4> pairs;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if constexpr (same<Byte, int4_pair>)
-      pairs.at[i] = pair_of_nibbles<Term>(__byte_perm(words.at[i], 0, 0x4440 + t) * 0x1001, 0, offset);
+      pairs.at[i] =
+          pair_of_nibbles<Term>(__byte_perm(words.at[i], 0, 0x4440 + t) * 0x1001, 0, offset);
     else
-      pairs.at[i] = pair_of_bytes<Term, Byte>(__byte_perm(words.at[2 * i], words.at[2 * i + 1], 0x10 + 0x22 * t), 0);
+      pairs.at[i] = pair_of_bytes<Term, Byte>(
+          __byte_perm(words.at[2 * i], words.at[2 * i + 1], 0x10 + 0x22 * t), 0);
   }
   return pairs;
 }

@@ -33,13 +33,15 @@ __forceinline__ void send_totals(const Tile& tile, const Warp& warp) {
       int slot = fragment * reciprocal >> 16, source = blockIdx.x * WARPS_K + warp.place_in_round();
       const Total* own = &warp.totals[i][4 * j];
       if (8 * j + lane() % 4 * 2 < tile.rows)
-        of_slice(inbox(slot, index / COLUMN_TILES, source), fragment - slot * gridDim.x) = {own[0], own[1], own[2], own[3]};
+        of_slice(inbox(slot, index / COLUMN_TILES, source), fragment - slot * gridDim.x) = {
+            own[0], own[1], own[2], own[3]};
     }
 }
 
 // Add up the parts of a fragment in a fixed order, and take them through the epilogue.
 __forceinline__ void finish(const Arguments& p, const Tile& tile, int slot, int fragment) {
-  int top = fragment / COLUMN_TILES * 8 + lane() % 4 * 2, left = fragment % COLUMN_TILES * 16 + lane() / 4;
+  int top = fragment / COLUMN_TILES * 8 + lane() % 4 * 2,
+      left = fragment % COLUMN_TILES * 16 + lane() / 4;
   if (top >= tile.rows) return;
   Total totals[BRANCHES][4] = {};
 #pragma unroll 4
@@ -79,29 +81,25 @@ KERNEL(Arguments p, 512 / THREADS) {
   int phase_terms = p.phase_terms;
   Shared shared(phase_terms);
   Warp warp(p, tile, shared);
-  if (p.prefetch_rounds) ScaleLoad::prefetch(p, tile, tile.first_term, phase_terms / STEP);
-  warp.prefetch(p.prefetch_rounds);
   wait_for_previous_kernel();
 
   Scale column_scale = {};
   InputScale row_scale = {};
-  if (!HAS_STEP_SCALES) column_scale = entry<Scale>(p.scale, tile.weight_row(threadIdx.x % TILE_N), 0);
+  if (!HAS_STEP_SCALES)
+    column_scale = entry<Scale>(p.scale, tile.weight_row(threadIdx.x % TILE_N), 0);
   if (HAS_ROW_SCALES && !QUANTIZES && threadIdx.x < tile.rows)
     row_scale = element<InputScale>(p.x_scale, tile.row(threadIdx.x), 0);
-  if (!STREAMS_INPUT && p.fills_first == 2) warp.fill_ring();
   if (HAS_ROW_SCALES && QUANTIZES) find_row_scales(p, tile);
+  warp.fill_ring();
 
 #pragma unroll 1
   for (int first = tile.first_term; first < tile.end; first += phase_terms) {
     int rounds = (min(phase_terms, tile.end - first) + ROUND - 1) / ROUND;
     int steps = HAS_STEP_SCALES * rounds * (ROUND / STEP);
-    bool is_first = first == tile.first_term;
-    if (!is_first) __syncthreads();
+    if (first > tile.first_term) __syncthreads();
     ScaleLoad scales;
     scales.start(p, tile, first, 0, steps);
-    if (is_first && (STREAMS_INPUT || p.fills_first == 1)) warp.fill_ring();
     if (!STREAMS_INPUT) stage_input(p, tile, shared, first, first + rounds * ROUND);
-    if (is_first && !STREAMS_INPUT && p.fills_first == 0) warp.fill_ring();
 #pragma unroll 1
     for (int step = 0; step < steps; step += ScaleLoad::SPAN) {
       scales.finish(shared, step, steps);

@@ -3,11 +3,11 @@
 from functools import partial
 from pathlib import Path
 
+from fuselt._backends.skinny.quantized_costs import estimate_us
 from fuselt._backends.skinny.quantized_tiling import (
     WIDEST_INPUT_BLOCK,
     Terms,
     Tiling,
-    estimate_us,
     tilings,
     total_rows,
 )
@@ -28,7 +28,6 @@ _MOST_BYTES = 1 << 30  # that an array spans, since the kernel's offsets have 32
 _MOST_QUANTIZED_ROWS = 16  # every block quantises them again
 # With more rows, others win: 8-bit tensor cores, or those on a weight that a pass has dequantised.
 _MOST_ROWS_OF_CODES, _MOST_ROWS, _MOST_FLOAT32_ROWS = 16, 256, 64
-_PREFETCH = (0, 1, 1)
 
 
 def _reads_weight(weight: Coded) -> bool:
@@ -108,6 +107,7 @@ def emit(builder: Builder, problem: QuantizedProblem, tiling: Tiling) -> None:
             "WARPS_N": tiling.warps_n,
             "THREADS": threads,
             "TILES": tiling.tiles,
+            "ROW_BYTES": tiling.row_bytes,
             "STAGES": tiling.stages,
             "STREAMS_INPUT": tiling.streams_input,
             "USES_WGMMA": tiling.uses_wgmma,
@@ -126,13 +126,12 @@ def emit(builder: Builder, problem: QuantizedProblem, tiling: Tiling) -> None:
             "k": static(weight.shape[-1]),
             "slice_terms": tiling.slice_terms,
             "phase_terms": tiling.phase_terms,
-            "prefetch_rounds": _PREFETCH[0],
-            "fills_first": _PREFETCH[1],
-            "hints": _PREFETCH[2],
         },
         writes=epilogue.outputs,
         summary=f"the product with {weight.scheme.format} codes, with {epilogue}",
         formula=EpilogueFormula.of(epilogue, FLOAT32, epilogue.out.dtype),
-        preamble=wgmma_source(terms.term, terms.term, tiling.rows, ("registers", "k-major")) if tiling.uses_wgmma else "",
+        preamble=wgmma_source(terms.term, terms.term, tiling.rows, ("registers", "k-major"))
+        if tiling.uses_wgmma
+        else "",
         compute_type=full_compute_type(accumulator),
     )

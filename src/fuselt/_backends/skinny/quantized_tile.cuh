@@ -2,9 +2,9 @@
 // sums.
 //
 // A block multiplies ROWS rows of `x` by TILE_N rows of the weight, over one slice of K. A warp has
-// TILES tiles of 16 weight rows, and in each round takes 64 bytes of every one. WARPS_K warps share
-// out a round. A step is the terms that share every scale, of which four lanes have LOAD_BYTES
-// each. A unit is the 16 bytes of `Term` that two mma instructions take from a lane.
+// TILES tiles of 16 weight rows, and in each round takes ROW_BYTES of every one. WARPS_K warps
+// share out a round. A step is the terms that share every scale, of which four lanes have
+// LOAD_BYTES each. A unit is the 16 bytes of `Term` that two mma instructions take from a lane.
 
 #include "matrix.cuh"
 
@@ -12,7 +12,8 @@ constexpr bool IS_INT4 = same<Code, int4_pair>, HAS_STEP_SCALES = BLOCK_WIDTH ||
 constexpr int PER_BYTE = IS_INT4 ? 2 : 1, LANE_TERMS = LOAD_BYTES * PER_BYTE;
 constexpr int UNIT_TERMS = 16 / sizeof(Term), UNITS = LANE_TERMS / UNIT_TERMS;
 constexpr int WARPS = THREADS / 32, WARPS_K = WARPS / WARPS_N;
-constexpr int STEP = 4 * LANE_TERMS, WARP_STEPS = 16 / LOAD_BYTES;  // in a round
+constexpr int STEP = 4 * LANE_TERMS, PIECES = ROW_BYTES / 16;
+constexpr int WARP_STEPS = ROW_BYTES / (4 * LOAD_BYTES);  // in a round
 constexpr int ROUND = WARPS_K * WARP_STEPS * STEP;
 constexpr int TILE_N = 16 * TILES * WARPS_N, COLUMNS = TILE_N / BRANCHES;  // those of the result
 constexpr int ROW_GROUPS = (ROWS + 7) / 8;
@@ -24,15 +25,28 @@ using Unit = Vector<Term, UNIT_TERMS>;
 __forceinline__ int lane() { return threadIdx.x % 32; }
 __forceinline__ int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }  // known to be uniform
 
-// The units of `x` in one round. The odd pitches and the swap spread them over the banks.
+// The next two permute 16-byte pieces to spread them over the banks, but only within 128 bytes: a
+// cp.async whose neighbouring lanes write to different lines runs at half the speed.
+
+// One warp's codes in one round.
+class WarpCodes {
+  uint4 pieces[16 * TILES][PIECES];
+
+ public:
+  __forceinline__ uint4& at(unsigned row, unsigned piece) {
+    return pieces[row][(piece ^ row % 2 * 4 ^ row / 2 % 4) % PIECES];
+  }
+};
+
+// The units of `x` in one round. For wgmma they lie as TMA's 128-byte swizzle would leave them.
 class InputRound {
   static constexpr int ACROSS = ROUND / UNIT_TERMS;
-  uint4 units[USES_WGMMA ? ACROSS * (ROWS + 1) : PARTS * ROWS * (ACROSS + 1)];
+  uint4 units[PARTS * ROWS * ACROSS];
 
  public:
   __forceinline__ uint4& at(unsigned row, unsigned unit, int part = 0) {
-    if (USES_WGMMA) return units[unit * (ROWS + 1) + row];
-    return units[(part * ROWS + row) * (ACROSS + 1) + (unit ^ (unit & 8) >> 2)];
+    if (USES_WGMMA) return units[(unit / 8 * ROWS + row) * 8 + (unit ^ row) % 8];
+    return units[(part * ROWS + row) * ACROSS + (unit ^ (unit & 8) >> 2 ^ row % 2)];
   }
 };
 
@@ -41,12 +55,12 @@ struct alignas(8) StepScale {
   unsigned offset;  // for int4's zero point
 };
 
-extern __shared__ uint4 shared_memory[];
+extern __shared__ __align__(1024) uint4 shared_memory[];
 
 // A ring of rounds of the weight; `x`, as such a ring if it STREAMS_INPUT and else for one phase of
 // K; and the scales for each step of that phase.
 struct Shared {
-  uint4 (*ring)[WARPS][2 * TILES][32];
+  WarpCodes (*ring)[WARPS];
   InputRound* input;
   StepScale (*scales)[TILE_N + 2];
   float (*input_scales)[ROWS];
@@ -112,33 +126,10 @@ __forceinline__ T& of_slice(T& own, int slice) {
   return *address;
 }
 
-// It is safe whatever the previous kernel writes.
-__forceinline__ void prefetch_to_l2(const char* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // Start to copy 16 bytes, or to make zeros unless they `exist`.
 __forceinline__ void copy_async(uint4& to, const char* from, bool exist) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(&to))),
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                   unsigned(__cvta_generic_to_shared(&to))),
                "l"(from), "r"(exist ? 16 : 0)
                : "memory");
-}
-
-// The same for bytes that are read once. They leave L2 first, or they would evict `x` and even the
-// kernel's own code, which the next launch would then wait for.
-//
-// ptxas before 13.4 makes an illegal instruction of a copy with a policy, if it can put part of the
-// shared address in a uniform register. So that must be a constant plus `opaque(...)`.
-__forceinline__ void stream_async(unsigned to, const char* from, bool exist, bool hints) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  if (!hints) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(to),
-               "l"(from), "r"(exist ? 16 : 0), "l"(policy)
-               : "memory");
-}
-
-// Return a shared address, of which the compiler then knows nothing. The whole warp must call it.
-__forceinline__ unsigned opaque(uint4& place) {
-  return __shfl_sync(~0u, unsigned(__cvta_generic_to_shared(&place)), lane());
 }

@@ -16,8 +16,7 @@ WIDEST_INPUT_BLOCK = 256  # that one warp holds, and so can quantise
 
 _ROWS = (1, 4, 8, 16, 32, 64)  # of `x`, in a block
 _MOST_MMA_ROWS = 16  # more take wgmma, which reads `x` once for four warps
-_ROW_BYTES = 64  # that a warp takes of each weight row in a round
-_MOST_SLICES = 8  # the blocks of a cluster
+_SLICES = (1, 2, 3, 4, 7, 8)  # the blocks of a cluster
 # By the block's warps. Every GPU from compute capability 8.0 has the first, and Hopper the others.
 _SHARED_BYTES, _HOPPER_SHARED_BYTES = {8: 96 << 10}, {8: 110 << 10, 16: 224 << 10}
 
@@ -56,17 +55,14 @@ class Tiling(NamedTuple):
     rows: int  # of `x`, in a block
     warps: int
     warps_n: int
+    tiles: int  # of 16 weight rows, in a warp
+    row_bytes: int  # that it takes of each in a round
     streams_input: bool  # else `x` is staged for each phase
     uses_wgmma: bool
     stages: int
     slice_terms: int = 0
     phase_terms: int = 0
     shared_bytes: int = 0
-
-    @property
-    def tiles(self) -> int:
-        """Those of 16 weight rows that a warp has."""
-        return 1 if self.uses_wgmma else 2
 
     @property
     def tile_n(self) -> int:
@@ -88,14 +84,13 @@ def total_rows(problem: QuantizedProblem) -> int:
 def _memory(problem: QuantizedProblem, tiling: Tiling, round_terms: int) -> tuple[int, int]:
     """Return the shared memory of the rings, and that of each round of a phase."""
     terms, rows, x, weight = tiling.terms, tiling.rows, problem.multiplied_x, problem.weight.scheme
-    across = round_terms * terms.term.itemsize // VECTOR_BYTES
-    units = across * (rows + 1) if tiling.uses_wgmma else terms.parts * rows * (across + 1)
+    input_round = terms.parts * rows * round_terms * terms.term.itemsize
     scales = (not weight.scales_sums) * (tiling.tile_n + 2) * 8 + bool(x and x.block) * rows * 4
-    stage = tiling.warps * 16 * tiling.tiles * _ROW_BYTES
+    stage = tiling.warps * 16 * tiling.tiles * tiling.row_bytes
     phased = round_terms // terms.step * scales
     if tiling.streams_input:
-        return tiling.stages * (stage + units * VECTOR_BYTES), phased
-    return tiling.stages * stage, phased + units * VECTOR_BYTES
+        return tiling.stages * (stage + input_round), phased
+    return tiling.stages * stage, phased + input_round
 
 
 def _totals_bytes(problem: QuantizedProblem, tiling: Tiling, slices: int) -> int:
@@ -108,7 +103,7 @@ def _totals_bytes(problem: QuantizedProblem, tiling: Tiling, slices: int) -> int
 def _cut(problem: QuantizedProblem, tiling: Tiling, slices: int, budget: int) -> Tiling | None:
     """Cut K in that many slices, and each in the fewest phases that fit the shared memory."""
     x, weight, k = problem.multiplied_x, problem.weight.scheme, static(problem.weight.shape[-1])
-    round_terms = tiling.warps // tiling.warps_n * _ROW_BYTES * weight.codes_per_byte
+    round_terms = tiling.warps // tiling.warps_n * tiling.row_bytes * weight.codes_per_byte
     multiple = max(round_terms, math.gcd(WIDEST_INPUT_BLOCK, x.block[1]) if x and x.block else 1)
     rings, phased = _memory(problem, tiling, round_terms)
     slice_terms = round_up(ceil_div(k, slices), multiple)
@@ -125,23 +120,27 @@ def tilings(target: Target, problem: QuantizedProblem, terms: Terms) -> Iterator
     """Yield those that fit a block. They do not depend on where `x` is quantised."""
     is_hopper = target.capability == (9, 0)
     x = problem.x_data
-    can_stream = terms.input_code in HALVES and x.ndim == 2 and all_aligned([x], 8) and problem.weight.order is None
+    can_stream = (
+        terms.input_code in HALVES
+        and x.ndim == 2
+        and all_aligned([x], 8)
+        and problem.weight.order is None
+    )
     has_wgmma = is_hopper and can_stream
     most = _ROWS[-1] if has_wgmma else _MOST_MMA_ROWS if terms.parts > 1 else _ROWS[-2]
     rows = next(rows for rows in _ROWS if rows >= min(total_rows(problem), most))
     uses_wgmma = has_wgmma and rows > _MOST_MMA_ROWS
     budgets = _HOPPER_SHARED_BYTES if is_hopper else _SHARED_BYTES
     widths = (4, 8, 16) if uses_wgmma else (1, 2, 4, 8)
-    counts = range(1, _MOST_SLICES + 1) if is_hopper else (1,)
+    shapes = ((1, 64), (1, 128)) if uses_wgmma else ((2, 64), (1, 128), (2, 128))
     modes = (True,) if uses_wgmma else (True, False) if can_stream else (False,)
-    for warps, warps_n, slices, stages, streams in itertools.product(budgets, widths, counts, (2, 3, 4, 5), modes):
-        whole = Tiling(terms, rows, warps, warps_n, streams, uses_wgmma, stages)
-        if warps_n <= warps and (tiling := _cut(problem, whole, slices, budgets[warps])):
-            yield tiling
-
-
-def estimate_us(target: Target, problem: QuantizedProblem, tiling: Tiling) -> float:
-    """Return the time of the launch."""
-    blocks = math.prod(tiling.grid(problem))
-    waves, rows = ceil_div(blocks, target.multiprocessors), min(tiling.rows, total_rows(problem))
-    return waves * (tiling.slice_terms * (tiling.tile_n * 2e-5 + rows * 3e-5) + 0.5 * tiling.slice_terms / tiling.phase_terms)
+    for warps, warps_n, (tiles, row_bytes), streams, stages in itertools.product(
+        budgets, widths, shapes, modes, (2, 3, 4)
+    ):
+        whole = Tiling(terms, rows, warps, warps_n, tiles, row_bytes, streams, uses_wgmma, stages)
+        if whole.tile_n >= 16 * problem.epilogue.activation.branches:
+            cuts = (
+                _cut(problem, whole, slices, budgets[warps])
+                for slices in (_SLICES if is_hopper else (1,))
+            )
+            yield from filter(None, cuts if warps_n <= warps else ())

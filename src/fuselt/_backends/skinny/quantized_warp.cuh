@@ -14,15 +14,10 @@ using Total = Choose<SUMS_BY_STEP, float, Accumulator>;
 template <class T>
 using WarpSums = T[TILES][4 * ROW_GROUPS];
 using WarpScales = StepScale[2 * TILES];
-using WarpCodes = uint4[2 * TILES][32];  // one round
-
-// Return where one of the four pieces of row g is, among eight rows. Neighbouring lanes that read
-// the same piece, as under wgmma, or each their own, then meet no bank twice.
-__forceinline__ int place_of(int piece) { return piece * 8 + (lane() / 4 + 2 * piece) % 8; }
 
 // Add one step to the sums. It is the warp's `turn` in the round, and starts at that unit of `x`.
 template <class T>
-__forceinline__ void add_step_by_mma(WarpSums<T>& sums, const WarpCodes& codes, const WarpScales& scales,
+__forceinline__ void add_step_by_mma(WarpSums<T>& sums, WarpCodes& codes, const WarpScales& scales,
                                      int turn, InputRound& input, int first_unit) {
   struct alignas(LOAD_BYTES) Words {
     Vector<unsigned, LOAD_BYTES / 4> words;
@@ -30,47 +25,55 @@ __forceinline__ void add_step_by_mma(WarpSums<T>& sums, const WarpCodes& codes, 
   int t = lane() % 4, byte = (4 * turn + t) * LOAD_BYTES;
 #pragma unroll
   for (int i = 0; i < 2 * TILES; ++i)
-    own[i] = reinterpret_cast<const Words*>(&codes[i][place_of(byte / 16)])[byte % 16 / LOAD_BYTES];
+    own[i] = reinterpret_cast<const Words*>(
+        &codes.at(8 * i + lane() / 4, byte / 16))[byte % 16 / LOAD_BYTES];
 #pragma unroll
   for (int unit = 0; unit < UNITS; ++unit) {
     Unit terms[2 * TILES];
 #pragma unroll
-    for (int i = 0; i < 2 * TILES; ++i) terms[i] = decode<Code>(own[i].words, unit, scales[i].offset);
+    for (int i = 0; i < 2 * TILES; ++i)
+      terms[i] = decode<Code>(own[i].words, unit, scales[i].offset);
 #pragma unroll
     for (int part = PARTS - 1; part >= 0; --part)
 #pragma unroll
       for (int j = 0; j < ROW_GROUPS; ++j) {
-        Unit x = in_decoded_order(input.at((8 * j + lane() / 4) % ROWS, first_unit + t * UNITS + unit, part));
+        Unit x = in_decoded_order(
+            input.at((8 * j + lane() / 4) % ROWS, first_unit + t * UNITS + unit, part));
 #pragma unroll
         for (int tile = 0; tile < TILES; ++tile)
-          multiply_tile(reinterpret_cast<T(&)[4]>(sums[tile][4 * j]), terms[2 * tile], terms[2 * tile + 1], x);
+          multiply_tile(reinterpret_cast<T(&)[4]>(sums[tile][4 * j]), terms[2 * tile],
+                        terms[2 * tile + 1], x);
       }
   }
 }
 
 // The same for a warpgroup, which has one tile in each warp.
 template <class T>
-__forceinline__ void add_step_by_wgmma(WarpSums<T>& sums, const WarpCodes& codes, const WarpScales& scales,
-                                       int turn, InputRound& input, int first_unit) {
-  constexpr int PIECES = 2 / PER_BYTE;  // in 32 terms
-  // With no swizzle, the steps from one 8 x 8 matrix to the next along K, and to the next rows'.
-  unsigned address = __cvta_generic_to_shared(&input.at(0, first_unit));
-  u64 descriptor = (address & 0x3FFFF) / 16 | u64(ROWS + 1) << 16 | u64(8) << 32;
+__forceinline__ void add_step_by_wgmma(WarpSums<T>& sums, WarpCodes& codes,
+                                       const WarpScales& scales, int turn, InputRound& input,
+                                       int first_unit) {
+  constexpr int RUN_PIECES = 2 / PER_BYTE;  // in a run of 32 terms
+  auto descriptor = [&](int unit) {         // as in the hopper backend's wgmma.cuh
+    unsigned address = __cvta_generic_to_shared(&input.at(0, first_unit + unit));
+    return (address & 0x3FFFF) / 16 | 1 << 16 | u64(64) << 32 | u64(1) << 62;
+  };
 #pragma unroll
   for (int run = 0; run < STEP / 32; ++run) {
     Vector<unsigned, 4> pairs[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      Vector<uint4, PIECES> pieces;
+      Vector<uint4, RUN_PIECES> pieces;
 #pragma unroll
-      for (int j = 0; j < PIECES; ++j) pieces.at[j] = codes[i][place_of((turn * STEP / 32 + run) * PIECES + j)];
-      pairs[i] = decode_in_order<Code>(bit_cast<Vector<unsigned, 4 * PIECES>>(pieces), lane() % 4, scales[i].offset);
+      for (int j = 0; j < RUN_PIECES; ++j)
+        pieces.at[j] = codes.at(8 * i + lane() / 4, (turn * STEP / 32 + run) * RUN_PIECES + j);
+      pairs[i] = decode_in_order<Code>(bit_cast<Vector<unsigned, 4 * RUN_PIECES>>(pieces),
+                                       lane() % 4, scales[i].offset);
     }
     asm volatile("wgmma.fence.sync.aligned;");
 #pragma unroll
     for (int i = 0; i < 4; i += 2)
       wgmma(sums[0], {pairs[0].at[i], pairs[1].at[i], pairs[0].at[i + 1], pairs[1].at[i + 1]},
-            descriptor + (4 * run + i) * (ROWS + 1), !SUMS_BY_STEP || run + i > 0);
+            descriptor(4 * run + i), !SUMS_BY_STEP || run + i > 0);
   }
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
   // The compiler does not know that the wait changes them, and might move a use above it.
@@ -93,15 +96,14 @@ class Warp {
   const Arguments& p;
   const Tile& tile;
   const Shared& shared;
-  int rows[2 * TILES];  // their offsets in the weight
+  // Neighbouring lanes copy the pieces of one row.
+  static constexpr int COPIED_ROWS = 32 / PIECES, COPIES = 16 * TILES / COPIED_ROWS;
+  int rows[COPIES];     // the offsets of the lane's, in the weight
   int next, stage = 0;  // the first term of the next round to be copied, and its place in the ring
 
   __forceinline__ int row_of(int i) const { return 16 * first_tile() + 8 * i + lane() / 4; }
 
-  __forceinline__ int own_term(int round) const {
-    return round + place_in_round() * WARP_STEPS * STEP + lane() % 4 * 16 * PER_BYTE;
-  }
-
+  template <bool BY_STEP = SUMS_BY_STEP>
   __forceinline__ void multiply_step(int round, int turn) {
     int in_round = place_in_round() * WARP_STEPS + turn, step = round * (ROUND / STEP) + in_round;
     WarpScales scales;
@@ -112,7 +114,7 @@ class Warp {
       InputRound& input = shared.input[STREAMS_INPUT ? stage : round];
       add_step(sums, shared.ring[stage][index], scales, turn, input, in_round * 4 * UNITS);
     };
-    if constexpr (SUMS_BY_STEP) {
+    if constexpr (BY_STEP) {
       WarpSums<Accumulator> sums = {};
       add_to(sums);
 #pragma unroll
@@ -132,10 +134,11 @@ class Warp {
   // Start to copy the next round, and move on to the stage that has the oldest.
   __forceinline__ void copy_round() {
     if (next < tile.end) {
-      unsigned k = own_term(next), to = opaque(shared.ring[stage][index][0][place_of(lane() % 4)]);
+      int piece = lane() % PIECES, k = next + (place_in_round() * PIECES + piece) * 16 * PER_BYTE;
 #pragma unroll
-      for (int i = 0; i < 2 * TILES; ++i)
-        stream_async(to + i * 32 * sizeof(uint4), p.weight.data + (rows[i] + k / PER_BYTE), k < tile.end, p.hints);
+      for (int i = 0; i < COPIES; ++i)
+        copy_async(shared.ring[stage][index].at(i * COPIED_ROWS + lane() / PIECES, piece),
+                   p.weight.data + (rows[i] + (k >> PER_BYTE - 1)), k < tile.end);
       if constexpr (STREAMS_INPUT) stream_input(p, tile, next, shared.input[stage]);
     }
     asm volatile("cp.async.commit_group;");
@@ -149,15 +152,9 @@ class Warp {
   __forceinline__ Warp(const Arguments& p, const Tile& tile, const Shared& shared)
       : p(p), tile(tile), shared(shared), next(tile.first_term) {
 #pragma unroll
-    for (int i = 0; i < 2 * TILES; ++i) rows[i] = tile.weight_row(row_of(i)) * int(p.weight.row_stride);
-  }
-
-  // Have L2 fetch the first rounds.
-  __forceinline__ void prefetch(int rounds) const {
-#pragma unroll 1
-    for (int k = own_term(next); k < min(next + rounds * ROUND, tile.end); k += ROUND)
-#pragma unroll
-      for (int row : rows) prefetch_to_l2(p.weight.data + (row + k / PER_BYTE));
+    for (int i = 0; i < COPIES; ++i)
+      rows[i] = tile.weight_row(16 * first_tile() + i * COPIED_ROWS + lane() / PIECES) *
+                int(p.weight.row_stride);
   }
 
   __forceinline__ void fill_ring() {

@@ -44,7 +44,8 @@ struct InputLoad {
 // Call `use(row, k, values)` for the vectors from `first` to `stop`, a whole warp at a time, so a
 // lane's `k` may pass `stop`. Terms past the slice's end are zeros.
 template <class Use>
-__forceinline__ void for_each_input(const Arguments& p, const Tile& tile, int first, int stop, Use use) {
+__forceinline__ void for_each_input(const Arguments& p, const Tile& tile, int first, int stop,
+                                    Use use) {
   constexpr int LOADS = (INPUT_ALIGNED && !HAS_ORDER ? 128 : 64) / sizeof(InputValues);
   constexpr int RUN = 32 * INPUT_WIDTH;
   unsigned runs = unsigned(stop - first + RUN - 1) / RUN, end = min(stop, tile.end);
@@ -64,7 +65,8 @@ __forceinline__ void for_each_input(const Arguments& p, const Tile& tile, int fi
     for (int i = 0; i < LOADS; ++i, advance(ahead)) {
       // Left undefined, its registers would count as live through the whole kernel.
       memset(&loads[i], 0, sizeof(InputLoad));
-      if (ahead.row < tile.rows && term(ahead) < end) loads[i].start(p, tile, ahead.row, term(ahead));
+      if (ahead.row < tile.rows && term(ahead) < end)
+        loads[i].start(p, tile, ahead.row, term(ahead));
     }
 #pragma unroll
     for (int i = 0; i < LOADS; ++i, advance(place))
@@ -113,7 +115,8 @@ struct InputWriter {
   unsigned row, term;
 
   __forceinline__ void put(Unit unit, int index = 0, int part = 0) const {
-    shared.input[term / ROUND].at(row, term % ROUND / UNIT_TERMS + index, part) = bit_cast<uint4>(unit);
+    shared.input[term / ROUND].at(row, term % ROUND / UNIT_TERMS + index, part) =
+        bit_cast<uint4>(unit);
   }
 
   template <class T>
@@ -140,7 +143,8 @@ struct InputWriter {
 
   template <class T>
   __forceinline__ void write(const Vector<T, INPUT_WIDTH>& values, Divisor divisor) const {
-    if (INPUT_BLOCK_WIDTH && term % STEP == 0) shared.input_scales[term / STEP][row] = divisor.scale;
+    if (INPUT_BLOCK_WIDTH && term % STEP == 0)
+      shared.input_scales[term / STEP][row] = divisor.scale;
     if constexpr (QUANTIZES) put_codes(codes_of<InputCode>(convert_all<float>(values), divisor));
     else if constexpr (HAS_INPUT_CODES) put_codes(values);
     else if constexpr (PARTS > 1) put_parts(values);
@@ -171,12 +175,14 @@ __forceinline__ void stage_input(const Arguments& p, const Tile& tile, const Sha
 }
 
 // Start to copy one round of an `x` that needs no change.
-__forceinline__ void stream_input(const Arguments& p, const Tile& tile, int first, InputRound& round) {
+__forceinline__ void stream_input(const Arguments& p, const Tile& tile, int first,
+                                  InputRound& round) {
   constexpr int ACROSS = ROUND / UNIT_TERMS;
 #pragma unroll
   for (int i = 0; i < (ROWS * ACROSS + THREADS - 1) / THREADS; ++i) {
     unsigned item = threadIdx.x + i * THREADS;
     int row = item / ACROSS, k = first + item % ACROSS * UNIT_TERMS;
-    if (row < tile.rows) copy_async(round.at(row, item % ACROSS), input_at(p, tile, row, k), k < tile.end);
+    if (row < tile.rows)
+      copy_async(round.at(row, item % ACROSS), input_at(p, tile, row, k), k < tile.end);
   }
 }

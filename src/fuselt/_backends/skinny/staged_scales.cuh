@@ -32,15 +32,9 @@ class ScaleLoad {
  public:
   static constexpr int SPAN = ACROSS * LANES;
 
-  static __forceinline__ void prefetch(const Arguments& p, const Tile& tile, int first, int steps) {
-    for_each(0, HAS_STEP_SCALES ? steps : 1, [&](int, int, int row, int step) {
-      prefetch_to_l2(&at<char>(p.scale, tile, row, first + step * STEP));
-      if (HAS_ZERO_POINT) prefetch_to_l2(&at<char>(p.zero_point, tile, row, first + step * STEP));
-    });
-  }
-
   // The phase starts at the term `first`, and has that many `steps`.
-  __forceinline__ void start(const Arguments& p, const Tile& tile, int first, int first_step, int steps) {
+  __forceinline__ void start(const Arguments& p, const Tile& tile, int first, int first_step,
+                             int steps) {
     *this = {};
     for_each(first_step, steps, [&](int i, int j, int row, int step) {
       int k = first + step * STEP;
@@ -51,7 +45,8 @@ class ScaleLoad {
 
   __forceinline__ void finish(const Shared& shared, int first_step, int steps) const {
     for_each(first_step, steps, [&](int i, int j, int row, int step) {
-      shared.scales[step][row] = {convert<float>(scales[i][j]), offset_for<Term>(zero_points[i][j])};
+      shared.scales[step][row] = {convert<float>(scales[i][j]),
+                                  offset_for<Term>(zero_points[i][j])};
     });
   }
 };
