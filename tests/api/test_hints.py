@@ -42,7 +42,7 @@ def test_a_slip_gets_its_hint(typed):
         fuselt.linear(ONES, ONES, activation=typed)
 
 
-@each("name", ["int4", "uint8", "int16", "float8_e4m3", "float8_e4m3fnuz", "float8_e5m2fnuz"])
+@each("name", ["int2", "uint8", "int16", "float8_e4m3", "float8_e4m3fnuz", "float8_e5m2fnuz"])
 def test_another_format_gets_the_list_and_no_hint(name):
     with pytest.raises(ValueError, match="is unknown: Choose from"):
         fuselt.quantize(ONES, name)
