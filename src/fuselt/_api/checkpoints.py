@@ -14,6 +14,7 @@ from fuselt._dtypes import INT32, UINT8, Array
 from fuselt._frameworks.foreign import as_array
 from fuselt._operations.checks import require_real
 from fuselt._operations.codes import pack_nibbles, unpack_nibbles
+from fuselt._problem.sizes import ceil_div, ceil_power
 
 _WORD = np.dtype(np.uint32)
 _CODES_PER_WORD = 8
@@ -133,8 +134,8 @@ def _check_shapes(tensors: Mapping[str, Array], *, is_awq: bool) -> None:
 def _inferred_group_size(tensors: Mapping[str, Array], k: int, *, is_awq: bool) -> int:
     """Return the size that cuts `k` inputs into as many groups as there are scales."""
     groups = len(tensors["scales"])
-    least = -(-k // groups)
-    power = 1 << (least - 1).bit_length()  # no other power of two can fit
+    least = ceil_div(k, groups)
+    power = ceil_power(least)  # no other power of two can fit
     power_fits, divides = (groups - 1) * power < k, k % groups == 0
     if divides and (is_awq or groups == 1 or least == power or not power_fits):
         size = least  # AWQ's tools make no ragged groups

@@ -14,7 +14,8 @@ from fuselt._dispatch.operands import are_on_host
 from fuselt._dtypes import FLOAT32, Array, DType
 from fuselt._frameworks.foreign import as_array
 from fuselt._operations import checks
-from fuselt._operations.preparation import BLOCK_SCALES_MULTIPLE, PadParameter, SplitWeight
+from fuselt._operations.preparation import PadParameter, SplitWeight
+from fuselt._problem.quantized import SCALE_MULTIPLE
 from fuselt._problem.sizes import static
 from fuselt._runtime.graphs import keep_if_capturing
 from fuselt._runtime.streams import StreamMark, capturing_now
@@ -66,7 +67,7 @@ class Linear:
 
         self._activation = tuple(activation) if isinstance(activation, list) else activation
         if is_quantized:
-            of_blocks = partial(_own_copy, multiple=BLOCK_SCALES_MULTIPLE)
+            of_blocks = partial(_own_copy, multiple=SCALE_MULTIPLE)
             self._weight = weight._with_copies(_own_copy, of_blocks if weight.block else _own_copy)
         else:
             self._weight = _own_copy(arrays["weight"])

@@ -11,7 +11,6 @@ from fuselt._problem.sizes import require_static, round_up, static
 from fuselt._problem.views import VECTOR_BYTES, View
 
 _MULTIPLE = VECTOR_BYTES  # of elements, so that it is enough for the 8-bit types too
-BLOCK_SCALES_MULTIPLE = 4  # cuBLASLt wants their rows padded to this, and no further
 
 
 def with_padding(view: View, multiple: int = _MULTIPLE) -> View:

@@ -8,11 +8,11 @@ from fuselt._errors import UnsupportedError
 from fuselt._operations import checks, codes, host
 from fuselt._operations.base import Arrays, Numbers, Result, Views
 from fuselt._operations.linear import Layer, layer_epilogue
-from fuselt._operations.preparation import BLOCK_SCALES_MULTIPLE, with_padding
+from fuselt._operations.preparation import with_padding
 from fuselt._passes.dequantize import dequantized
 from fuselt._plan.builder import Builder
 from fuselt._planner.quantized import plan_quantized
-from fuselt._problem.quantized import Coded, QuantizedProblem, Scheme
+from fuselt._problem.quantized import SCALE_MULTIPLE, Coded, QuantizedProblem, Scheme
 from fuselt._problem.sizes import Size, require_static, static
 
 _MAX_INT8_K = 2**17 - 1  # so that K products of -128 by -128 fit in int32
@@ -97,9 +97,7 @@ class QuantizedLayer(Layer):
         scheme, scale = self._schemes[name], views[f"{name}_scale"]
         zero_point, order = views.get(f"{name}_zero_point"), views.get(f"{name}_order")
         if name == "weight" and self.is_prepared:
-            scale = (
-                with_padding(scale, BLOCK_SCALES_MULTIPLE) if scheme.block else with_padding(scale)
-            )
+            scale = with_padding(scale, SCALE_MULTIPLE) if scheme.block else with_padding(scale)
         if name == "weight" and scale.ndim == 1:
             scale = scale.at_least_2d().transposed()
             zero_point = zero_point and zero_point.at_least_2d().transposed()

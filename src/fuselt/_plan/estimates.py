@@ -1,10 +1,19 @@
 """The pieces that the cost models share."""
 
+from typing import NamedTuple, TypeVar
+
 from fuselt._dtypes import COMPLEXES, FLOAT64, HALVES, DType
 from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem
 
 _FLOAT64_SLOWDOWN = 2.8  # of an activation, against float32
+
+_Amounts = TypeVar("_Amounts", bound=NamedTuple)
+
+
+def priced(amounts: _Amounts, unit_us: _Amounts) -> _Amounts:
+    """Return the time of each thing that a launch does, given that of one unit of each."""
+    return amounts._make(amount * us for amount, us in zip(amounts, unit_us, strict=True))
 
 
 def overlapped(*times: float, sharpness: int = 2) -> float:

@@ -10,6 +10,8 @@ from fuselt._problem.views import View
 Block: TypeAlias = tuple[int, int]  # the rows and columns that share a scale
 
 DEFAULT_ZERO_POINT = 8
+# cuBLASLt wants rows of block scales padded to this and no further. It must divide M too.
+SCALE_MULTIPLE = 4
 
 
 class Scheme(NamedTuple):

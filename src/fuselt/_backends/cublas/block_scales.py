@@ -5,7 +5,7 @@ from functools import partial
 from fuselt._backends.cublas import limits
 from fuselt._backends.cublas.config import LibraryConfig
 from fuselt._backends.cublas.fusion import add_library_call
-from fuselt._backends.cublas.gemm import SCALE_BLOCK, SCALE_MULTIPLE
+from fuselt._backends.cublas.gemm import SCALE_BLOCK
 from fuselt._backends.cublas.options import has_scale_modes
 from fuselt._backends.cublas.padding import gemm_form
 from fuselt._dtypes import FLOAT8S, FLOAT32
@@ -14,7 +14,7 @@ from fuselt._passes.quantize import quantize
 from fuselt._plan.builder import Builder, Context, OverBudgetError
 from fuselt._planner.rewrites.gating import gate_in_a_pass
 from fuselt._problem.problem import Problem
-from fuselt._problem.quantized import Coded, QuantizedProblem
+from fuselt._problem.quantized import SCALE_MULTIPLE, Coded, QuantizedProblem
 from fuselt._problem.sizes import round_up, static
 from fuselt._problem.views import VECTOR_BYTES, View
 

@@ -11,7 +11,6 @@ TOO_LITTLE_TO_SPLIT = 4096  # bytes of workspace
 # Algorithm 66 asks for a 4-byte tile counter, and runs as fast without it.
 OPTIONAL_WORKSPACE = 16
 SCALE_BLOCK = 128  # the terms under one block scale
-SCALE_MULTIPLE = 4  # of the length of a row of block scales, and so of M
 
 GemmAxis: TypeAlias = Literal["m", "n", "k"]  # for a row-major result, m is the problem's N
 

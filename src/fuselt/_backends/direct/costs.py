@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fuselt._backends.direct.tiling import Panel, Tiling
 from fuselt._dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
-from fuselt._plan.estimates import activation_work, memory_us, overlapped
+from fuselt._plan.estimates import activation_work, memory_us, overlapped, priced
 from fuselt._plan.kernels import THREADS
 from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem
@@ -138,7 +138,7 @@ def total_us(us: Amounts) -> float:
 def direct_us(target: Target, problem: Problem, tiling: Tiling) -> float:
     """Return the time of its launches."""
     amounts = amounts_of(target, problem, tiling)
-    us = total_us(Amounts(*(amount * price for amount, price in zip(amounts, _US, strict=True))))
+    us = total_us(priced(amounts, _US))
     matrices = (view for view in (problem.a, problem.b) if view.is_column_major)
     scatters = tiling.lanes > 1 and any(view.max_strides[-1] >= _LINE_BYTES for view in matrices)
     return us * (_SCATTERED_SLOWDOWN if scatters else 1)

@@ -10,7 +10,7 @@ from fuselt._backends.direct.tiled import (
     vector_width_of,
 )
 from fuselt._dtypes import COMPLEX64, COMPLEX128, FLOAT32, HALVES
-from fuselt._plan.estimates import activation_work, arithmetic_us, memory_us, overlapped
+from fuselt._plan.estimates import activation_work, arithmetic_us, memory_us, overlapped, priced
 from fuselt._plan.kernels import THREADS
 from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem
@@ -101,5 +101,5 @@ def total_us(us: Amounts) -> float:
 def tiled_us(target: Target, problem: Problem, tile: Tile) -> float:
     """Return the time of the launch."""
     amounts = amounts_of(target, problem, tile)
-    us = total_us(Amounts(*(amount * price for amount, price in zip(amounts, _US, strict=True))))
+    us = total_us(priced(amounts, _US))
     return us * (_COMPLEX128_SLOWDOWN if problem.dtype == COMPLEX128 else 1)

@@ -49,7 +49,7 @@ class Job(NamedTuple):
     stores_by_tma: bool
     activation_cost: float  # against that of GELU
     saves: bool  # `z`, for a backward pass
-    parameter_arrays: int  # of a formula, and the scales of codes
+    parameter_arrays: int  # of a formula
     has_codes: bool
     has_scale_vectors: bool
     sums_by_stage: bool  # which takes a second set of accumulators
@@ -87,7 +87,7 @@ class Job(NamedTuple):
             stores_by_tma=reduces or bool(tma_outputs(problem)),
             activation_cost=activation.instructions / GELU.instructions,
             saves="saved_z" in problem.epilogue,
-            parameter_arrays=len(activation.array_parameters) + 2 * problem.epilogue.is_scaled,
+            parameter_arrays=len(activation.array_parameters),
             has_codes=problem.epilogue.is_scaled,
             has_scale_vectors=any(view and any(view.strides) for view in scales),
             sums_by_stage=problem.dtype in FLOAT8S and not context.options.fp8_fast_accumulation,
@@ -119,7 +119,7 @@ class Job(NamedTuple):
             return tile.sums_per_thread <= 112  # exact functions outgrow the instruction cache
         if self.saves and not self.stores_by_tma:
             return tile.sums_per_thread <= 96  # any more would spill registers, here and below
-        holds_more = self.matrix_addends or self.parameter_arrays or self.reduces
+        holds_more = self.matrix_addends or self.parameter_arrays or self.has_codes or self.reduces
         return tile.sums_per_thread <= (128 if holds_more else 192)
 
     def schedules(self, tiles: Iterable[Tile] = TILES.values()) -> list[Schedule]:

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from fuselt._backends.skinny.quantized_tiling import Tiling, total_rows
-from fuselt._plan.estimates import overlapped
+from fuselt._plan.estimates import overlapped, priced
 from fuselt._plan.target import Target
 from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import ceil_div, round_up
@@ -111,4 +111,4 @@ def total_us(us: Amounts) -> float:
 def estimate_us(target: Target, problem: QuantizedProblem, tiling: Tiling) -> float:
     """Return the time of the launch."""
     amounts = amounts_of(target, problem, tiling)
-    return total_us(Amounts(*(amount * price for amount, price in zip(amounts, _US, strict=True))))
+    return total_us(priced(amounts, _US))

@@ -15,7 +15,7 @@ import numpy as np
 
 from fuselt import lt
 from fuselt._backends.cublas.defects import Defect
-from fuselt._backends.cublas.gemm import SCALE_BLOCK, SCALE_MULTIPLE, Gemm, Layout
+from fuselt._backends.cublas.gemm import SCALE_BLOCK, Gemm, Layout
 from fuselt._backends.cublas.runtime.descriptors import descriptors_for
 from fuselt._backends.cublas.runtime.verdicts import FILE_NAME, Verdicts
 from fuselt._backends.cublas.trials import PRODUCT, Experiment, experiments_for
@@ -24,6 +24,7 @@ from fuselt._errors import CublasError
 from fuselt._files import cache_folder
 from fuselt._plan.builder import SCRATCH_ALIGNMENT
 from fuselt._plan.target import Target
+from fuselt._problem.quantized import SCALE_MULTIPLE
 from fuselt._problem.sizes import ceil_div, round_up, static
 from fuselt._runtime.memory import making_room
 from fuselt._runtime.streams import made_current, new_stream
