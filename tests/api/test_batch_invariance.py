@@ -20,8 +20,8 @@ from support import (
     on,
     same_bits,
 )
-from support.jobs import as_bf16x3, assert_takes
 from support.quantized import E4M3, INT8, require_format
+from support.routes import as_bf16x3, assert_takes
 
 PERIOD = 61
 ROW_COUNTS = [1, 2, 3, 8, 16, 17, 33, 64, 100, 129, 256, 513, 1000, 2048, 4096, 8191, 8192]

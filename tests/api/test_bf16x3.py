@@ -23,7 +23,7 @@ from support import (
     same_bits,
     widen,
 )
-from support.jobs import as_bf16x3, assert_training_takes, taking
+from support.routes import as_bf16x3, assert_training_takes, taking
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,8 @@ import fuselt
 from fuselt._dispatch.cache import MAX_PLANS, plan_count
 from support import assert_equal, float16, gpu, on, run_threads
 from support.gpu import cupy
-from support.jobs import JOBS, assert_takes, padding
+from support.jobs import JOBS
+from support.routes import assert_takes, padding
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_hopper_or_direct")]
 

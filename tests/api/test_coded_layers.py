@@ -30,8 +30,8 @@ from support import (
     widen,
 )
 from support.coded import check_coded, coded, expect_coded, on_the_fly, values_of
-from support.jobs import assert_takes, fused_by_hopper, fused_by_skinny, on_skinny
 from support.quantized import E4M3, E5M2, INT4, INT8, LARGEST, encode
+from support.routes import assert_takes, fused_by_hopper, fused_by_skinny, on_skinny
 
 GROUPS = (INT4, (1, 128))
 WEIGHTS = [

@@ -28,8 +28,8 @@ from support import (
     result_shape,
     same_bits,
 )
-from support.jobs import fused_by_direct, on_direct, taking
 from support.planning_gpu import follow  # noqa: F401
+from support.routes import fused_by_direct, on_direct, taking
 
 pytestmark = pytest.mark.gpu
 

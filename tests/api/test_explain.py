@@ -19,8 +19,8 @@ from support import (
     layer,
     on,
 )
-from support.jobs import padding
 from support.planning import plan_linear
+from support.routes import padding
 
 
 def explain(backend, size, dtype=float16, **settings):

@@ -47,8 +47,8 @@ from support.formulas import (
     stored,
 )
 from support.gpu import cupy
-from support.jobs import assert_takes
 from support.quantized import E4M3, INT8, from_codes, require_format
+from support.routes import assert_takes
 
 backend = formulas.backend  # which also knows our kernels by name
 

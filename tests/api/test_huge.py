@@ -27,7 +27,7 @@ from support import (
     widen,
 )
 from support.gpu import cupy
-from support.jobs import as_bf16x3, fused_by_skinny, in_pieces, padding, taking
+from support.routes import as_bf16x3, fused_by_skinny, in_pieces, padding, taking
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("huge")]
 

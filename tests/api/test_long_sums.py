@@ -10,8 +10,8 @@ import pytest
 import fuselt
 from fuselt._backends.direct import DirectConfig
 from support import bfloat16, each, fetch, float16, float32, integers, on
-from support.jobs import assert_takes, on_direct, on_library
 from support.planning_gpu import follow  # noqa: F401
+from support.routes import assert_takes, on_direct, on_library
 
 pytestmark = pytest.mark.slow
 

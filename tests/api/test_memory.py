@@ -17,7 +17,8 @@ from support import (
     on,
 )
 from support.gpu import cupy
-from support.jobs import JOBS, Job, padding
+from support.jobs import JOBS, Job
+from support.routes import padding
 
 pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 

@@ -26,7 +26,7 @@ from support import (
     result_shape,
     same_bits,
 )
-from support.jobs import (
+from support.routes import (
     assert_spares_the_weight,
     assert_training_takes,
     padding,

@@ -27,7 +27,7 @@ from support import (
     same_bits,
 )
 from support.bounds import epsilon
-from support.jobs import as_bf16x3, assert_takes, splitting_k, taking
+from support.routes import as_bf16x3, assert_takes, splitting_k, taking
 
 # Few results and many terms, where the library likes to split K.
 LONG = [(4, 32768, 4), (4, 32768, 8), (32, 16384, 32), (16, 8192, 128), (64, 16384, 64)]

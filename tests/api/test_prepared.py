@@ -25,7 +25,7 @@ from support import (
     run_threads,
     same_bits,
 )
-from support.jobs import as_bf16x3, assert_spares_the_weight, padding
+from support.routes import as_bf16x3, assert_spares_the_weight, padding
 
 
 @on("host", "auto")

@@ -21,7 +21,7 @@ from support import (
     on,
     result_shape,
 )
-from support.jobs import fused_by_skinny, on_library, on_skinny, taking
+from support.routes import fused_by_skinny, on_library, on_skinny, taking
 
 pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 

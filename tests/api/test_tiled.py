@@ -27,8 +27,8 @@ from support import (
     normal,
     result_shape,
 )
-from support.jobs import taking
 from support.planning_gpu import follow  # noqa: F401
+from support.routes import taking
 
 pytestmark = pytest.mark.gpu
 

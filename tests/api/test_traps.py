@@ -28,7 +28,7 @@ from support import (
     integers,
     layer,
 )
-from support.jobs import assert_takes, on_library, splitting_k
+from support.routes import assert_takes, on_library, splitting_k
 
 pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 

@@ -6,7 +6,7 @@ import pytest
 import fuselt
 from fuselt._backends.hopper import HopperConfig
 from support import assert_equal, each, float16, gpu, integers, run_threads
-from support.jobs import fused_by_hopper, taking
+from support.routes import fused_by_hopper, taking
 
 pytestmark = pytest.mark.gpu
 

@@ -31,8 +31,8 @@ from support import (
     same_bits,
     widen,
 )
-from support.jobs import as_bf16x3, fused_by_hopper, on_hopper, taking
 from support.planning_gpu import plan_of
+from support.routes import as_bf16x3, fused_by_hopper, on_hopper, taking
 
 pytestmark = pytest.mark.gpu
 

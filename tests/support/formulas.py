@@ -23,7 +23,7 @@ from support.backends import BACKENDS, Backend, backend_parameters
 from support.bounds import Arithmetic, Bounded, assert_within, epsilon, product, working_type
 from support.data import float64, widen
 from support.expected import arithmetic_of, promote
-from support.jobs import assert_takes
+from support.routes import assert_takes
 
 REDUCTIONS = ("sum", "max", "min", "logsumexp", "argmax", "argmin")
 

@@ -1,146 +1,26 @@
-"""The routes that `fuselt.explain` can tell apart, and calls that between them take every kind.
+"""Fixed calls of `fuselt.linear` that between them take every kind of route."""
 
-A route is a predicate on an `Explanation`. The cost rules and the library decide otherwise on other
-GPUs, so routes are asserted on Hopper only, and elsewhere a test just checks its values.
-"""
-
-import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable
-from unittest import mock
 
 import fuselt
-from support import gpu
 from support.bounds import assert_within
 from support.data import float16, float32, layer
 from support.expected import expect_linear, result_shape
-
-
-def on_library(plan):
-    return plan.backend in ("cublaslt", "gemm")
-
-
-def fused_by_library(plan):
-    return on_library(plan) and plan.fused
-
-
-def with_a_pass(plan):
-    return on_library(plan) and not plan.fused
-
-
-def through_scratch(plan):
-    return with_a_pass(plan) and plan.scratch_bytes > 0
-
-
-def on_skinny(plan):
-    return plan.backend == "skinny"
-
-
-def fused_by_skinny(plan):
-    return on_skinny(plan) and plan.fused
-
-
-def on_direct(plan):
-    return plan.backend == "direct"
-
-
-def fused_by_direct(plan):
-    return on_direct(plan) and plan.fused
-
-
-def on_hopper(plan):
-    return plan.backend == "hopper"
-
-
-def fused_by_hopper(plan):
-    return on_hopper(plan) and plan.fused
-
-
-def without_a_product(plan):
-    return plan.fused and not any(on(plan) for on in (on_library, on_skinny, on_direct, on_hopper))
-
-
-def splitting_k(plan):
-    """An algorithm with a negative count splits if it has the workspace for partial sums."""
-    count = plan.algorithm.split_k if plan.algorithm else 1
-    return count > 1 or (count < 0 and plan.workspace_bytes > 4096)
-
-
-def copying_x(plan):
-    return through_scratch(plan) and " x, as " in str(plan)
-
-
-def copying_the_weight(plan):
-    return through_scratch(plan) and " the weight, as " in str(plan)
-
-
-def padding(plan):
-    return plan.alignment == 16 and "padded to 16 bytes" in str(plan)
-
-
-def with_a_tail(plan):
-    return "the odd last columns are done apart" in str(plan)
-
-
-def in_pieces(plan):
-    return "works in pieces" in str(plan)
-
-
-def as_bf16x3(plan):
-    return "three bfloat16 products" in str(plan)
-
-
-def assert_takes(plan, *routes):
-    """Check that an `Explanation` shows each of the routes."""
-    if routes and gpu.capability() == 90:
-        missed = [route.__name__ for route in routes if not route(plan)]
-        assert not missed, f"the call does not run {' or '.join(missed)}:\n{plan}"
-
-
-@contextlib.contextmanager
-def taking(*routes):
-    """Check the routes of each call of `linear`, `matmul` or a `Linear` in the block.
-
-    A call is explained on its own operands, since their layouts and addresses decide too.
-    """
-    plans = []
-
-    def watch(owner, name):
-        real = getattr(owner, name)
-
-        @functools.wraps(real)
-        def watched(*args, **kwargs):
-            result = real(*args, **kwargs)
-            call = args if owner is fuselt.Linear else (real, *args)
-            plans.append(fuselt.explain(*call, **kwargs))
-            return result
-
-        return mock.patch.object(owner, name, watched)
-
-    with watch(fuselt, "linear"), watch(fuselt, "matmul"), watch(fuselt.Linear, "__call__"):
-        yield
-    assert plans, "the block made no call that can be explained"
-    for plan in plans:
-        assert_takes(plan, *routes)
-
-
-def assert_training_takes(x, weight, dy, *routes):
-    """`linear_vjp` cannot be explained, so check the three products that it poses."""
-    assert_takes(fuselt.explain(fuselt.linear, x, weight), *routes)
-    assert_takes(fuselt.explain(fuselt.matmul, dy, weight), *routes)
-    assert_takes(fuselt.explain(fuselt.matmul, dy.T, x), *routes)
-
-
-def assert_spares_the_weight(prepared, x, weight, *routes):
-    """Check that a `Linear` takes the routes of `linear`, but with no copy of its weight."""
-    own, plain = fuselt.explain(prepared, x), fuselt.explain(fuselt.linear, x, weight)
-
-    def on_the_prepared_weight(plan):
-        return not copying_the_weight(plan)
-
-    assert_takes(plain, copying_the_weight, *routes)
-    assert_takes(own, on_the_prepared_weight, *routes)
+from support.routes import (
+    as_bf16x3,  # noqa: F401 (for test_graphs.py)
+    assert_spares_the_weight,  # noqa: F401 (for test_graphs.py)
+    assert_takes,
+    copying_the_weight,
+    copying_x,
+    fused_by_library,
+    fused_by_skinny,
+    padding,
+    splitting_k,
+    through_scratch,
+    with_a_pass,
+    without_a_product,
+)
 
 
 @dataclasses.dataclass(frozen=True)
