@@ -19,6 +19,8 @@ from fuselt._dispatch.cache import forget_plans
 pytest.register_assert_rewrite("support")
 
 from support import BACKENDS, Backend, backend_parameters, gpu  # noqa: E402
+from support.backends import backend_named  # noqa: E402
+from support.planning_gpu import follow  # noqa: E402, F401 (a fixture)
 
 NO_GPU = "needs a GPU"
 CONTEXT_BROKEN_BY = pytest.StashKey[str]()
@@ -149,8 +151,8 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(params=backend_parameters(*BACKENDS))
 def backend(request):
-    """Each backend in turn, forced for the whole test. `@on(...)` narrows the choice."""
-    chosen = Backend(request.param)
+    """Each backend in turn, forced for the whole test. `@on(...)` names others, or kernels."""
+    chosen = backend_named(request.param)
     with chosen.forced():
         yield chosen
 

@@ -149,8 +149,7 @@ def test_it_saves_no_more_than_the_activation_needs(backend):
 
 @on("auto")
 def test_it_uses_the_options_of_the_forward_call(backend):
-    if gpu.capability() < 80:
-        pytest.skip("TF32 needs compute capability 8.0")
+    gpu.require_capability(80, "TF32")
     arrays = backend.put_all(*layer(512, 512, 512, float32, exact=False))
     dy = backend.put(normal((512, 512), float32, 5))
     _, plain = fuselt.linear_vjp(*arrays)

@@ -28,7 +28,6 @@ from support import (
     result_shape,
     same_bits,
 )
-from support.planning_gpu import follow  # noqa: F401
 from support.routes import fused_by_direct, on_direct, taking
 
 pytestmark = pytest.mark.gpu
@@ -47,7 +46,7 @@ KINDS = {
 
 
 @pytest.fixture
-def direct(follow):  # noqa: F811
+def direct(follow):
     follow({"direct": None})
 
 
@@ -69,7 +68,7 @@ def test_each_way_to_share_the_work_in_each_order(dtype, kind):
 
 
 @each("size", [(4, 2001, 77), (37, 1000, 6), (13, 72, 250)])
-def test_rows_that_each_take_the_tile_of_one_row(follow, size):  # noqa: F811
+def test_rows_that_each_take_the_tile_of_one_row(follow, size):
     follow({"direct": DirectConfig(by_rows=True)})
     with taking(on_direct):
         for x, weight in itertools.product(["c", "transposed"], repeat=2):

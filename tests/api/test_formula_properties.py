@@ -13,24 +13,15 @@ from support import (
     float16,
     float32,
     float64,
-    formulas,
     integers,
     layer,
     normal,
     on,
 )
 from support.bounds import Bounded, epsilon
-from support.formulas import (
-    REDUCTIONS,
-    assert_fuses,
-    assert_reduces,
-    check_gradient,
-    check_layer,
-    check_reduce,
-    draw_use,
-)
-
-backend = formulas.backend  # which also knows our kernels by name
+from support.formulas import check_gradient, check_layer, draw_use
+from support.reductions import REDUCTIONS, check_reduce
+from support.routes import assert_fuses, assert_reduces
 
 HOST = Backend("host")
 

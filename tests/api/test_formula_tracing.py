@@ -21,9 +21,10 @@ from fuselt._problem.tracing.composites import COMPOSITES
 from fuselt._problem.tracing.functions import UFUNCS
 from support import Backend, assert_equal, assert_within, each, float16, float32, layer, same_bits
 from support.bounds import Bounded, epsilon
-from support.formulas import FUNCTION_ULPS, gradient_of_sums
+from support.formulas import gradient_of_sums
 from support.gpu import cupy
 from support.planning import array, plan_call
+from support.tracked import FUNCTION_ULPS
 
 HOST = Backend("host")
 POINTS = np.array([-2.0, -0.5, 0.0, 0.5, 3.0])

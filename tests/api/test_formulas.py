@@ -25,7 +25,6 @@ from support import (
     float16,
     float32,
     float64,
-    formulas,
     gpu,
     integers,
     layer,
@@ -36,9 +35,7 @@ from support import (
 )
 from support.bounds import Bounded, epsilon, working_type
 from support.formulas import (
-    FUNCTION_ULPS,
     Use,
-    assert_fuses,
     check_gradient,
     check_layer,
     check_product,
@@ -48,9 +45,8 @@ from support.formulas import (
 )
 from support.gpu import cupy
 from support.quantized import E4M3, INT8, from_codes, require_format
-from support.routes import assert_takes
-
-backend = formulas.backend  # which also knows our kernels by name
+from support.routes import assert_fuses, assert_takes
+from support.tracked import FUNCTION_ULPS
 
 EVERYWHERE = (*BACKENDS, "skinny", "direct", "tiled")
 # One of each way to load a parameter. The library's backends share their pass.

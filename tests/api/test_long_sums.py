@@ -10,7 +10,6 @@ import pytest
 import fuselt
 from fuselt._backends.direct import DirectConfig
 from support import bfloat16, each, fetch, float16, float32, integers, on
-from support.planning_gpu import follow  # noqa: F401
 from support.routes import assert_takes, on_direct, on_library
 
 pytestmark = pytest.mark.slow
@@ -56,7 +55,7 @@ def test_every_k_of_a_layer(backend, case):
 
 @each("tile", [None, "16x32/8"])
 @on("auto")
-def test_every_k_on_direct(backend, follow, tile):  # noqa: F811
+def test_every_k_on_direct(backend, follow, tile):
     follow({"direct": DirectConfig(tile)})
     check_every_k(backend, on_direct, float16, 3, 8, "c", 1)
 

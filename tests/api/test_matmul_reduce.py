@@ -20,7 +20,6 @@ from support import (
     float16,
     float32,
     float64,
-    formulas,
     gpu,
     integers,
     layer,
@@ -29,19 +28,11 @@ from support import (
     same_bits,
     widen,
 )
+from support.backends import ForcedKernel
 from support.bounds import Bounded
-from support.formulas import (
-    REDUCTIONS,
-    Kernel,
-    Use,
-    assert_reduced,
-    assert_reduces,
-    check_reduce,
-    hard_rows,
-    sums_of,
-)
-
-backend = formulas.backend  # which also knows our kernels by name
+from support.formulas import Use, sums_of
+from support.reductions import REDUCTIONS, assert_reduced, check_reduce, hard_rows
+from support.routes import assert_reduces, in_pieces
 
 ROUTES = ("host", "hopper", "tiled", "cublaslt")
 SCRATCH_BOUND = 256 << 20
@@ -111,7 +102,7 @@ def test_so_many_columns_that_a_whole_block_merges_a_row(backend, reduction):
 @pytest.mark.gpu
 @each("tile", TILES)
 def test_each_tile_of_the_tiled_kernel(tile):
-    with (tiled := Kernel("tiled", tile)).forced():
+    with (tiled := ForcedKernel("tiled", tile)).forced():
         check(tiled, *operands(150, 136, 301), "argmax")
 
 
@@ -331,7 +322,7 @@ def test_a_product_that_the_library_computes_in_pieces(backend):
         result = fuselt.matmul_reduce(x, weight.T, reduction, bias=held)
         assert_equal(result, np.resize(getattr(exact, reduction)(-1), rows))
     plan = fuselt.explain(fuselt.matmul_reduce, x, weight.T, "sum", bias=held)
-    assert ("works in pieces" in str(plan)) == backend.on_gpu
+    assert in_pieces(plan) == backend.on_gpu
     assert plan.scratch_bytes <= SCRATCH_BOUND
 
 

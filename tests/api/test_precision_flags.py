@@ -111,8 +111,7 @@ def test_forbidding_split_k_changes_the_order_of_a_long_sum(backend):
 
 @on("auto", "cublaslt", "gemm")
 def test_tf32_keeps_eleven_bits_only_while_it_is_allowed(backend):
-    if gpu.capability() < 80:
-        pytest.skip("TF32 needs compute capability 8.0")
+    gpu.require_capability(80, "TF32")
     values = layer(512, 512, 512, float32, exact=False)
     arrays, exact = backend.put_all(*values), expect_linear(*values).value
     before = fuselt.linear(*arrays)

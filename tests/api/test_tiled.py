@@ -27,7 +27,6 @@ from support import (
     normal,
     result_shape,
 )
-from support.planning_gpu import follow  # noqa: F401
 from support.routes import taking
 
 pytestmark = pytest.mark.gpu
@@ -43,9 +42,8 @@ def on_tiled(plan):
 
 
 @pytest.fixture
-def use_tile(follow):  # noqa: F811
-    if gpu.capability() < 80:
-        pytest.skip("needs compute capability 8.0")
+def use_tile(follow):
+    gpu.require_capability(80, "the tiled kernel")
     return lambda tile: follow({"direct": DirectConfig(tile)})
 
 

@@ -34,8 +34,8 @@ def test_the_program_runs(module):
 
 @on_both
 def test_layers_open_and_give_the_results_that_they_gave(module):
-    if module == "cupy" and gpu.capability() < 89:
-        pytest.skip("the file has FP8 layers")
+    if module == "cupy":
+        gpu.require_capability(89, "a file with FP8 layers")
     for case in unpickled(module)["layers"]:
         y, expected = case["layer"](case["x"]), fetch(case["y"])
         assert repr(case["layer"]) == case["repr"]
@@ -128,8 +128,8 @@ def test_writing_to_the_tuning_file_upgrades_it_and_keeps_every_choice(tmp_path)
 @pytest.mark.gpu
 @each("name", TUNED_CALLS)
 def test_a_tuned_call_is_right_and_is_not_tuned_again(device, tmp_path, caplog, name):  # noqa: F811
-    if name == "fp8" and gpu.capability() < 89:
-        pytest.skip("this GPU has no FP8")
+    if name == "fp8":
+        gpu.require_capability(89, "FP8")
     install_tuning_file(tmp_path, device.target)
     with fuselt.options(tuning_cache=tmp_path, autotune=True), caplog.at_level("DEBUG", "fuselt"):
         result = TUNED_CALLS[name](gpu.cupy.asarray)

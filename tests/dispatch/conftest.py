@@ -1,1 +1,1 @@
-from support.planning_gpu import device, follow, library_first, queries  # noqa: F401 (fixtures)
+from support.planning_gpu import device, library_first, queries  # noqa: F401 (fixtures)

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import fuselt
-from fuselt._dispatch.cache import forget_plans
-from fuselt._tuning.chooser import Chooser
 from support import bfloat16, each, fetch, float16, float32, integers
+from support.gpu import cupy
 from support.planning import PADDED, SKINNY, UNPADDED
 
 pytestmark = pytest.mark.gpu
@@ -18,15 +17,11 @@ SIZES = [(37, 63, 22), (3, 264, 1040), (1029, 133, 6), (301, 3, 130), (1500, 128
 
 
 @pytest.fixture(params=[SKINNY, PADDED, UNPADDED], ids=["skinny", "padded", "unpadded"])
-def put(request, monkeypatch):
+def put(request, follow):
     """Follow a tuned choice, and allocate each array and each scratch block by itself."""
-    import cupy
-
-    monkeypatch.setattr(Chooser, "__call__", lambda *_: request.param)
-    forget_plans()
+    follow(request.param)
     with cupy.cuda.using_allocator(None):
         yield lambda arrays: [cupy.asarray(array) for array in arrays]
-    forget_plans()
 
 
 def signs(shape, dtype, seed):

@@ -1,7 +1,6 @@
 import pytest
 
 from support import Backend, gpu
-from support.planning_gpu import follow  # noqa: F401
 
 
 @pytest.fixture

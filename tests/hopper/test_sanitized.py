@@ -36,7 +36,7 @@ def test_a_call_stays_inside_its_arrays(hopper, follow, config, call, size):
     shapes = [(m, k), (n, k), (n,), (m, n)]
     host = [np.sign(integers(shape, float16, seed)) for seed, shape in enumerate(shapes)]
     follow({"hopper": config})
-    all_but_two = cupy.cuda.Device().attributes["MultiProcessorCount"] - 2
+    all_but_two = gpu.multiprocessors() - 2
     with cupy.cuda.using_allocator(None), fuselt.options(sm_carveout=all_but_two):
         results = call(*map(cupy.asarray, host))
     for result, expected in zip(results, call(*host), strict=True):

@@ -11,7 +11,7 @@ from fuselt._backends.hopper import Hopper, HopperConfig
 from fuselt._dispatch.cache import forget_plans
 from support import assert_equal, each, float16, float32, gpu, integers, layer
 from support.bounds import Bounded
-from support.formulas import REDUCTIONS, assert_reduced, check_reduce, hard_rows
+from support.reductions import REDUCTIONS, assert_reduced, check_reduce, hard_rows
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +33,7 @@ def sweeping(request, hopper, monkeypatch):
 
     monkeypatch.setattr(Hopper, "emit", recorded)
     forget_plans()
-    with fuselt.options(sm_carveout=gpu.cupy.cuda.Device().attributes["MultiProcessorCount"] - 2):
+    with fuselt.options(sm_carveout=gpu.multiprocessors() - 2):
         yield hopper
     forget_plans()
     assert set(sweeps) == {True}

@@ -53,8 +53,7 @@ def take(hopper, follow):
 
         return as_chosen
 
-    multiprocessors = gpu.cupy.cuda.Device().attributes["MultiProcessorCount"]
-    with fuselt.options(sm_carveout=multiprocessors - BLOCKS):
+    with fuselt.options(sm_carveout=gpu.multiprocessors() - BLOCKS):
         yield choose
 
 

@@ -90,8 +90,7 @@ def test_alpha_and_beta_on_the_device(handle):
 
 
 def test_fp8_with_scales(handle):
-    if gpu.capability() < 89:
-        pytest.skip("FP8 needs compute capability 8.9")
+    gpu.require_capability(89, "FP8")
     a, b = integers((K, M), 0), integers((K, N), 1)
     scales = [Matrix(np.full((1, 1), value), DataType.R_32F).buffer for value in (0.5, 8.0)]
     descriptor = describe(

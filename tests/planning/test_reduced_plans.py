@@ -28,15 +28,7 @@ from support import (
     layer,
     normal,
 )
-from support.formulas import (
-    REDUCTIONS,
-    Use,
-    check_gradient,
-    check_layer,
-    check_product,
-    check_reduce,
-    draw_use,
-)
+from support.formulas import Use, check_gradient, check_layer, check_product, draw_use
 from support.planning import (
     ADA,
     AMPERE,
@@ -49,6 +41,7 @@ from support.planning import (
     plan_call,
 )
 from support.planning_runs import World, draw_world, seeded
+from support.reductions import REDUCTIONS, check_reduce
 
 HOST = Backend("host")
 TARGETS = {"turing": TURING, "ampere": AMPERE, "ada": ADA, "hopper": HOPPER, "b200": BLACKWELL}

@@ -1,9 +1,18 @@
 """What the tests share. Importing this does not touch the GPU.
 
-`backends` and `arrays` let one test body run on NumPy and on CuPy. `data` makes operands.
-`activations`, `bounds` and `expected` say in float64 what a call must give, and within what error.
-`checks` makes a call and compares. `gpu` and `processes` hold streams, graphs and subprocesses.
-`cases` draws random calls, `jobs` names fixed ones, and `quantized` knows the 8-bit formats.
+backends, arrays               let one test body run on NumPy and on CuPy, between guard bytes
+data                           types and seeded operands
+activations, bounds, expected  what a call must give, in float64, and within what error
+checks                         make a call and compare
+formulas, tracked, reductions  the same for users' formulas and for `matmul_reduce`
+quantized, coded               the same for the 8-bit formats, and for blocks and int4
+routes                         check which backend and which rewrites a call took
+cases, jobs, tuned_calls       random calls, fixed ones, and those of the released tuning file
+gpu, processes                 streams, graphs, allocations, threads and subprocesses
+planning                       plan a call for a scripted GPU
+planning_runs                  run such plans, in `planning_interpreter` and `planning_codes`
+planning_gpu                   watch the planner on a real GPU, and make the libraries fail
+compiling                      what ptxas says of a kernel
 """
 
 from support.activations import ACTIVATIONS, GATED, POINTWISE

@@ -1,14 +1,20 @@
 """The backends as test parameters, each able to hold arrays where it computes."""
 
+import contextlib
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import fuselt
 from fuselt._backends import forcible_names
+from fuselt._backends.direct import Direct, DirectConfig
+from fuselt._backends.hopper import Hopper
+from fuselt._backends.skinny import Skinny
+from fuselt._dispatch.cache import forget_plans
 from support.arrays import FILLER, Arena, device_bytes
-from support.gpu import cupy
+from support.gpu import cupy, require_capability
 
 DEVICES = ("auto", *forcible_names())
 BACKENDS = ("host", *DEVICES)
@@ -20,7 +26,7 @@ def backend_parameters(*names):
 
 
 def on(*names):
-    """Run a test with the `backend` fixture on these backends only.
+    """Run a test with the `backend` fixture on these backends or kernels only.
 
     Write it nearest the function. The backend then varies slowest, so that parallel workers do
     not all compile the same kernel at the same moment.
@@ -94,3 +100,37 @@ class Backend:
             (array.data + filled).copy_from_device_async(array.data, count)
             filled += count
         return array
+
+
+# What no option can force: the backend that offers to do every product, and its config.
+_PROPOSALS = {
+    "skinny": (Skinny, Skinny.Config()),
+    "direct": (Direct, DirectConfig()),
+    "tiled": (Direct, DirectConfig("64x64/1")),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ForcedKernel(Backend):
+    """One kernel of ours, which takes all that it can. `tile` replaces that of "tiled"."""
+
+    tile: str | None = None
+
+    @contextlib.contextmanager
+    def forced(self):
+        if self.name == "tiled":
+            require_capability(80, "the tiled kernel")
+        owner, config = _PROPOSALS[self.name]
+        offers = {Skinny: None, Direct: None, Hopper: None}
+        offers[owner] = DirectConfig(self.tile) if self.tile else config
+        with contextlib.ExitStack() as stack:
+            for kind, offer in offers.items():
+                stack.enter_context(mock.patch.object(kind, "propose", return_value=offer))
+            stack.callback(forget_plans)
+            forget_plans()
+            yield
+
+
+def backend_named(name):
+    """Return one of `BACKENDS`, or the kernel "skinny", "direct" or "tiled"."""
+    return (ForcedKernel if name in _PROPOSALS else Backend)(name)

@@ -75,6 +75,16 @@ def capability():
     return int(cupy.cuda.Device().compute_capability)
 
 
+def multiprocessors():
+    return cupy.cuda.Device().attributes["MultiProcessorCount"]
+
+
+def require_capability(least, what):
+    """Skip a test of something that older generations lack."""
+    if capability() < least:
+        pytest.skip(f"{what} needs compute capability {least / 10}")
+
+
 def require_hopper(what):
     """Skip a test of something that other generations lack or choose differently."""
     if capability() != 90:

@@ -2,7 +2,6 @@
 
 import ml_dtypes
 import numpy as np
-import pytest
 
 import fuselt
 from support import gpu
@@ -19,8 +18,8 @@ CODES = {E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2, INT8: np.in
 
 def require_format(backend, *formats):
     """Skip where the hardware may lack FP8, or its scales per row."""
-    if backend.on_gpu and set(formats) != {INT8} and gpu.capability() < 90:
-        pytest.skip("FP8 in all its forms needs compute capability 9.0")
+    if backend.on_gpu and set(formats) != {INT8}:
+        gpu.require_capability(90, "FP8 in all its forms")
 
 
 def encode(values, name):

@@ -6,6 +6,7 @@ GPUs, so routes are asserted on Hopper only, and elsewhere a test just checks it
 
 import contextlib
 import functools
+import re
 from unittest import mock
 
 import fuselt
@@ -136,3 +137,36 @@ def assert_spares_the_weight(prepared, x, weight, *routes):
 
     assert_takes(plain, copying_the_weight, *routes)
     assert_takes(own, on_the_prepared_weight, *routes)
+
+
+def _assert_launches(backend, plan, by_backend):
+    """Check that our kernels in an `Explanation` include one of each set for the backend."""
+    if not backend.on_gpu:
+        assert plan.backend == "host"
+        return
+    launched = set(re.findall(r"fuselt_([a-z_]*[a-z])\b", str(plan)))
+
+    def in_the_kernels_of_its_backend(_):
+        return all(launched & set(names.split()) for names in by_backend.get(backend.name, ()))
+
+    assert_takes(plan, in_the_kernels_of_its_backend)
+
+
+def assert_fuses(backend, plan):
+    """A kernel of ours does it all in one launch, and the library leaves the formula to a pass."""
+    ours = {name: [name] for name in ("hopper", "direct", "tiled", "reference")}
+    ours["skinny"] = ["gemv small_k small_k_mma"]
+    passes = {name: ["apply_epilogue"] for name in ("cublaslt", "gemm")}
+    _assert_launches(backend, plan, ours | passes)
+
+    def in_one_launch(plan):
+        return plan.fused and plan.scratch_bytes == 0
+
+    assert_takes(plan, *[in_one_launch] * (backend.name in ours))
+
+
+def assert_reduces(backend, plan):
+    """Check which of the three kernels makes the partial results."""
+    first = dict.fromkeys(("cublaslt", "gemm", "reference"), "reduce_rows")
+    first |= {"hopper": "hopper_reduce", "tiled": "tiled_reduce"}
+    _assert_launches(backend, plan, {name: [kernel] for name, kernel in first.items()})
