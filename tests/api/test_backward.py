@@ -30,6 +30,7 @@ from support import (
     result_shape,
     same_bits,
 )
+from support.data import ones
 
 NAMES = ("x", "weight", "bias")
 
@@ -160,10 +161,6 @@ def test_it_uses_the_options_of_the_forward_call(backend):
         assert same_bits(getattr(plain(dy), name), getattr(inside["plain"], name))
         assert same_bits(getattr(rough(dy), name), getattr(inside["rough"], name))
         assert not same_bits(getattr(inside["plain"], name), getattr(inside["rough"], name))
-
-
-def ones(*shape, dtype=float32):
-    return np.ones(shape, dtype)
 
 
 BAD = {

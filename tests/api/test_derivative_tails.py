@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-import fuselt
 from fuselt._problem.activations import ACTIVATIONS
-from support import GATED, REAL, assert_equal, each, fetch, float32, on, widen
+from support import GATED, REAL, assert_equal, each, float32, on
 from support.activations import function_of
+from support.checks import derivative
 
 # Exact in every type. The derivatives' zeros, where no accuracy is relative, lie nearer to 0.
 DISTANCES = [*np.arange(3, 20, 1 / 8), *range(20, 44), 64, 80, 160, 320, 640]
@@ -50,15 +50,6 @@ def exact(name):
         return np.array(
             [float((function(z + step) - function(z - step)) / 2 / step) for z in points]
         )
-
-
-def derivative(backend, activation, z):
-    """Return the derivative at each of `z`, as the bias gradient of one row."""
-    bias = np.concatenate([z, np.ones_like(z)]) if activation in GATED else z
-    x, weight = np.zeros((1, 8), z.dtype), np.ones((len(bias), 8), z.dtype)
-    _, backward = fuselt.linear_vjp(*backend.put_all(x, weight, bias), activation=activation)
-    gradients = backward(backend.put(np.ones_like(z)[None]), needs=("bias",))
-    return widen(fetch(gradients.bias))[: len(z)]
 
 
 def assert_accurate(found, name, dtype):

@@ -21,11 +21,8 @@ from support import (
     on,
     run_python,
 )
+from support.data import ones
 from support.gpu import cupy
-
-
-def ones(*shape, dtype=float32):
-    return np.ones(shape, dtype)
 
 
 def matrices(dtype, *names):

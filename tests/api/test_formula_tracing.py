@@ -21,7 +21,7 @@ from fuselt._problem.tracing.composites import COMPOSITES
 from fuselt._problem.tracing.functions import UFUNCS
 from support import Backend, assert_equal, assert_within, each, float16, float32, layer, same_bits
 from support.bounds import Bounded, epsilon
-from support.formulas import gradient_of_sums
+from support.formulas import function_named, gradient_of_sums
 from support.gpu import cupy
 from support.planning import array, plan_call
 from support.tracked import FUNCTION_ULPS
@@ -336,12 +336,8 @@ def test_a_pickle_from_a_later_release_is_refused():
         restored_formula(record | {"version": record["version"] + 1})
 
 
-def named(name):
-    return getattr(special if name in ("erf", "erfc", "expit") else np, name)
-
-
 SMOOTH = {
-    **{name: named(name) for name in (*UFUNCS, *COMPOSITES)},
+    **{name: function_named(name) for name in (*UFUNCS, *COMPOSITES)},
     "clip": lambda z: np.clip(z, -0.5, 1.5),
     "full_like": lambda z: np.full_like(z, 2),
     **{f"** {n}": (lambda z, n=n: z**n) for n in (0, 1, 2, 3, 16, 17, -1, -3, 0.5, -0.5, 1.5)},

@@ -40,6 +40,7 @@ from support.formulas import (
     check_layer,
     check_product,
     expect_formula,
+    function_named,
     gradient_of_sums,
     stored,
 )
@@ -514,7 +515,7 @@ def _unary(function):
 
 
 def _named(name):
-    function = getattr(special if name in ("erf", "erfc", "expit") else np, name)
+    function = function_named(name)
     return function if getattr(function, "nin", 1) == 2 else _unary(function)
 
 

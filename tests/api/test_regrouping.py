@@ -6,7 +6,6 @@ import pytest
 from fuselt._dispatch.checked import SIZE_NAMES
 from fuselt._problem.sizes import upper
 from support import (
-    LAYOUTS,
     Backend,
     check_linear,
     check_matmul,
@@ -14,11 +13,10 @@ from support import (
     float16,
     float32,
     integers,
-    layer,
     on,
 )
 from support.planning import array, names, only_call, plan_linear, plan_matmul
-from support.planning_runs import World, draw_world, seeded
+from support.planning_runs import draw_layouts, draw_world, seeded
 
 
 def sizes_of(plan):
@@ -73,30 +71,21 @@ def check_random_call(backend, random, sides):
     def drawn(seed, *matrix):
         return integers((*(random.choice([1, size]) for size in batch), *matrix), dtype, seed)
 
-    def layouts(*operands):
-        return {
-            name: random.choice(LAYOUTS) if random.random() < 0.25 else "c" for name in operands
-        }
-
     bias = random.choice([None, integers((n,), dtype, 3)])
     a, term = integers((*batch, m, k), dtype, 1), drawn(4, *(random.choice([1, s]) for s in (m, n)))
     hypothesis.note(f"{batch} {m, k, n} {dtype} {activation} {term.shape}")
     if random.random() < 0.3:
-        weight, order = integers((n, k), dtype, 2), layouts("x", "residual", "out")
+        weight, order = (
+            integers((n, k), dtype, 2),
+            draw_layouts(random, "x", "residual", "out", chance=0.25),
+        )
         check_linear(backend, a, weight, bias, residual=term, activation=activation, layouts=order)
         return
     a, b = random.choice(
         [(a, drawn(2, k, n)), (drawn(1, m, k), integers((*batch, k, n), dtype, 2))]
     )
-    c, order = random.choice([None, term]), layouts("a", "b", "out")
+    c, order = random.choice([None, term]), draw_layouts(random, "a", "b", "out", chance=0.25)
     check_matmul(backend, a, b, c=c, bias=bias, activation=activation, layouts=order)
-
-
-@each("activation", ["relu", "swiglu"])
-def test_a_sum_in_parts_interpreted(activation):
-    with World(choice={"direct": None}).interpreting() as plans:
-        check_linear(Backend("host"), *layer(2, 40_000, 12, float32), activation=activation)
-    assert names(plans[0]) == ["direct", "sum_parts"]
 
 
 def test_random_sharing_interpreted(monkeypatch):

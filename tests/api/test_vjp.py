@@ -29,6 +29,7 @@ from support import (
     same_bits,
     widen,
 )
+from support.checks import derivative
 
 EVERY = [None, *ACTIVATIONS, ("leaky_relu", -0.5)]
 
@@ -152,13 +153,6 @@ def test_gradients_have_the_same_bits_on_every_run(backend, size, activation):
     first, *rest = (fuselt.linear_vjp(*arrays, activation=activation)[1](dy) for _ in range(4))
     for name in ("x", "weight", "bias"):
         assert all(same_bits(getattr(other, name), getattr(first, name)) for other in rest), name
-
-
-def derivative(backend, activation, z):
-    """Return the derivative at each of `z`, as the bias gradient of one row."""
-    x, weight, dy = np.zeros((1, 8), z.dtype), np.ones((len(z), 8), z.dtype), np.ones_like(z)[None]
-    _, backward = fuselt.linear_vjp(*backend.put_all(x, weight, z), activation=activation)
-    return widen(fetch(backward(backend.put(dy), needs=("bias",)).bias))
 
 
 @each("dtype", [float16, float64])

@@ -4,13 +4,10 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from fuselt._operations.matmul import Matmul
-from fuselt._problem.activations import IDENTITY
 from fuselt._problem.sizes import Dynamic, side_divisor, side_top
 from support import float32
-from support.planning import array, inspect, plan_call
+from support.planning import MATMUL, array, inspect, plan_call
 
-MATMUL = Matmul(IDENTITY, None, True, False, False, False)
 CACHE = 4096  # the room in a cache of keys or values
 
 

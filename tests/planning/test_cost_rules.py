@@ -24,6 +24,7 @@ from support.planning import (
     plan_linear,
     plan_matmul,
     plan_quantized,
+    problems_of,
     split,
 )
 
@@ -189,15 +190,7 @@ def test_bf16x3_uses_a_layer_s_prepared_parts():
 
 def test_a_layer_s_parts_claim_no_columns_that_were_not_allocated():
     arrays = {"b_parts": array(3070, 3 * 1000, dtype="bfloat16")}
-    problems = []
-    bf16x3(
-        4096,
-        1000,
-        3070,
-        prepared=True,
-        arrays=arrays,
-        choose=lambda p: problems.append(p) or {},
-    )
+    problems = problems_of(bf16x3, 4096, 1000, 3070, prepared=True, arrays=arrays)
     assert problems[0].b_parts.padding == (2, 0)
 
 

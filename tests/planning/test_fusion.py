@@ -53,7 +53,7 @@ def test_any_other_activation_and_a_residual_cost_exactly_one_pass(activation):
     assert (plan.scratch_bytes > 0) == (width < SIZE[2])
 
 
-def test_float64_fuses_nothing():
+def test_a_large_float64_product_fuses_nothing():
     plan = plan_linear(*SIZE, float64, activation="relu")
     assert (names(plan), plan.scratch_bytes) == (["cublaslt", "apply_epilogue"], 0)
     assert only_call(plan).gemm.epilogue == Epilogue.DEFAULT

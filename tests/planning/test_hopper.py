@@ -36,6 +36,7 @@ from support.planning import (
     plan_call,
     plan_linear,
     plan_matmul,
+    problems_of,
 )
 from support.planning_runs import World
 
@@ -162,8 +163,7 @@ def test_c_under_a_gate_is_loaded_in_vectors_only_if_both_halves_are_aligned(n):
 
 
 def test_the_tuner_tries_several_tiles_with_and_without_clusters():
-    problems = []
-    plan_linear(*MAIN, activation="gelu", choose=lambda problem: problems.append(problem) or {})
+    problems = problems_of(plan_linear, *MAIN, activation="gelu")
     found = tuner.candidate_plans(Script(), fuselt.Options(), stand_in_for(*problems).problem)
     configs = [choice["hopper"] for choice, _ in found if "hopper" in choice]
     assert len({config.tile for config in configs}) >= 3

@@ -37,10 +37,10 @@ from support import (
     result_shape,
     widen,
 )
-from support.cases import _case
+from support.cases import draw_case
 from support.planning import AMPERE, PADDED, SKINNY, TURING, UNPADDED, library_steps, names
 from support.planning_interpreter import poisoned
-from support.planning_runs import SMALL_SCRATCH, World, draw_world, seeded
+from support.planning_runs import SMALL_SCRATCH, World, draw_layouts, draw_world, seeded
 from support.quantized import E4M3, E5M2, INT8, codes_of, expect_quantized, from_codes, scales_of
 
 HOST = Backend("host")
@@ -50,10 +50,6 @@ def draw_size(random, most=150):
     return random.choice(
         [1, random.randint(1, 9), 8 * random.randint(1, most // 8), *[random.randint(1, most)] * 3]
     )
-
-
-def draw_layouts(random, *operands):
-    return {name: random.choice(LAYOUTS) if random.random() < 0.4 else "c" for name in operands}
 
 
 def draw_activation(random):
@@ -69,7 +65,7 @@ def draw_layer(random, dtype, *, exact=True):
 
 @seeded(400)
 def test_any_call(random):
-    case, world = _case(random.randint, ["host"]), draw_world(random)
+    case, world = draw_case(random.randint, ["host"]), draw_world(random)
     hypothesis.assume(max(math.prod(each.shape) for each in case.operands.values()) < 40_000)
     world = dataclasses.replace(world, target=random.choice([world.target] * 3 + [TURING, AMPERE]))
     if case.options.get("batch_invariant"):
@@ -89,7 +85,7 @@ def test_layers_keep_to_the_scratch_bound(random):
         "activation": activation,
         "residual": random.choice([None, None, integers(shape, dtype)]),
         "prepared": random.random() < 0.5,
-        "layouts": draw_layouts(random, "x", "weight", "bias", "residual", "out"),
+        "layouts": draw_layouts(random, "x", "weight", "bias", "residual", "out", chance=0.4),
     }
     options = {
         "fp32_precision": random.choice(["ieee", "tf32", "bf16x3"]),
@@ -110,7 +106,7 @@ def test_bf16x3_forward_and_backward(random):
     )
     x, weight, bias, activation = draw_layer(random, float32, exact=False)
     dy = normal(result_shape((*x.shape[:-1], len(weight)), activation), float32)
-    layouts = draw_layouts(random, "x", "weight", "dy", "dweight")
+    layouts = draw_layouts(random, "x", "weight", "dy", "dweight", chance=0.4)
     hypothesis.note(f"{x.shape} {weight.shape} {activation} {layouts} in {world}")
     with world.interpreting(), fuselt.options(fp32_precision="bf16x3"):
         check_linear(HOST, x, weight, bias, activation=activation, prepared=True, layouts=layouts)
@@ -127,7 +123,7 @@ def test_quantized_products(random):
         [(E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3), (INT8, INT8)]
     )
     x, weight, bias, activation = draw_layer(random, dtype)
-    layouts = draw_layouts(random, "x", "weight", "bias", "residual", "out")
+    layouts = draw_layouts(random, "x", "weight", "bias", "residual", "out", chance=0.4)
     per = {name: random.choice(["tensor", "row"]) for name in ("x", "weight")}
     on_the_fly = x_format != E5M2 and random.random() < 0.5
     shape = result_shape((*x.shape[:-1], len(weight)), activation)
@@ -186,7 +182,7 @@ def test_rows_of_one_misalignment_taken_together(random):
     call = {
         "activation": activation,
         "prepared": random.random() < 0.5,
-        "layouts": draw_layouts(random, "bias") | random.choice([{}, {"out": "odd"}]),
+        "layouts": draw_layouts(random, "bias", chance=0.4) | random.choice([{}, {"out": "odd"}]),
     }
     hypothesis.note(f"{x.shape} {weight.shape} {dtype} {call}")
     world = World(shrunk=("interleaving",), epilogues=random.random() < 0.8)
@@ -229,6 +225,13 @@ def test_an_output_that_overlaps_its_inputs(random):
     with world.interpreting():
         call(fuselt.linear, fuselt.matmul, **arrays, out=out)
     assert_within(out, call(expect_linear, expect_matmul, **values))
+
+
+@each("activation", ["relu", "swiglu"])
+def test_a_sum_in_parts(activation):
+    with World(choice={"direct": None}).interpreting() as plans:
+        check_linear(HOST, *layer(2, 40_000, 12, float32), activation=activation)
+    assert names(plans[0]) == ["direct", "sum_parts"]
 
 
 @each("choice", [UNPADDED, PADDED, SKINNY])

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import fuselt
 from fuselt._operations.base import Operation, Result
 from fuselt._operations.linear import Layer
-from fuselt._operations.matmul import Matmul
 from fuselt._problem.activations import IDENTITY, RELU
 from fuselt._problem.sizes import (
     LARGEST_UNBUCKETED,
@@ -23,11 +22,11 @@ from fuselt._problem.sizes import (
 )
 from fuselt._problem.views import dense_strides
 from support import bfloat16, each, float16, float32
-from support.planning import NOT_ROWS, _at, address_of, array, inspect, span
+from support.arrays import span
+from support.planning import MATMUL, NOT_ROWS, address_of, array, array_at, inspect
 from support.planning_runs import seeded
 
 LAYER = Layer(IDENTITY, None, False)
-MATMUL = Matmul(IDENTITY, None, True, False, False, False)
 K, N = 16, 24
 
 
@@ -45,7 +44,7 @@ def key_of(x, **keywords):
 def inside(base, offset, *shape, dtype=float16, strides=None):
     """Return an array that starts `offset` of its elements after `base`."""
     strides = tuple(step * dtype.itemsize for step in strides or dense_strides(shape, 1))
-    return _at(address_of(base) + offset * dtype.itemsize, shape, dtype, strides)
+    return array_at(address_of(base) + offset * dtype.itemsize, shape, dtype, strides)
 
 
 class RefusalIsAResult(Layer):

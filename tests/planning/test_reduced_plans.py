@@ -17,7 +17,6 @@ from fuselt._operations.reduction import MatmulReduce
 from fuselt._plan.steps import KernelStep
 from fuselt._planner.rewrites import reducing
 from support import (
-    LAYOUTS,
     REAL,
     Backend,
     each,
@@ -40,7 +39,7 @@ from support.planning import (
     names,
     plan_call,
 )
-from support.planning_runs import World, draw_world, seeded
+from support.planning_runs import World, draw_layouts, draw_world, seeded
 from support.reductions import REDUCTIONS, check_reduce
 
 HOST = Backend("host")
@@ -69,10 +68,6 @@ def draw_size(random, most=150):
     )
 
 
-def draw_layouts(random, *operands):
-    return {name: random.choice(LAYOUTS) if random.random() < 0.3 else "c" for name in operands}
-
-
 def draw_any_world(random):
     return dataclasses.replace(
         draw_world(random), target=random.choice([HOPPER, *TARGETS.values()])
@@ -93,7 +88,7 @@ def test_formulas_in_layers(random):
     use = draw_use(random, (*rows, n), REAL, gated=gated)
     values = layer(rows, draw_size(random, 200), n * (1 + gated), dtype)
     residual = random.choice([None, normal((*rows, n), dtype, 4)])
-    layouts = draw_layouts(random, "x", "weight", "out", *use.arrays)
+    layouts = draw_layouts(random, "x", "weight", "out", *use.arrays, chance=0.3)
     with draw_any_world(random).interpreting() as plans:
         check_layer(HOST, use, *values, residual=residual, layouts=layouts)
     assert plans
@@ -106,7 +101,9 @@ def test_formulas_in_batched_products(random):
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], n)
     use = draw_use(random, shape, REAL, gated=gated)
     with draw_any_world(random).interpreting() as plans:
-        check_product(HOST, use, a, b, layouts=draw_layouts(random, "a", "b", "out", *use.arrays))
+        check_product(
+            HOST, use, a, b, layouts=draw_layouts(random, "a", "b", "out", *use.arrays, chance=0.3)
+        )
     assert plans
 
 
@@ -130,7 +127,7 @@ def test_reductions(random):
     settings = {
         "bias": random.choice([None, integers(b.shape[-1:], dtype, 3)]),
         "alpha": random.choice([1.0, -2.0]),
-        "layouts": draw_layouts(random, "a", "b", "bias", "out"),
+        "layouts": draw_layouts(random, "a", "b", "bias", "out", chance=0.3),
     }
     tile = DirectConfig(random.choice([*TILES]))
     direct, hopper = proposing(*random.choice([(tile, None), *PROPOSALS.values()]))

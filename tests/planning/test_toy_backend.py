@@ -75,8 +75,7 @@ def test_the_tuner_lists_its_candidates(copy):
     code = """
         from fuselt._tuning.tuner import candidate_plans
 
-        problems = []
-        plan_linear(64, 512, 96, choose=lambda problem: problems.append(problem) or {})
+        problems = problems_of(plan_linear, 64, 512, 96)
         found = [
             (choice, plan.steps[0].shape.block[0])
             for choice, plan in candidate_plans(Script(), fuselt.get_options(), *problems)

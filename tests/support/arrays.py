@@ -60,17 +60,16 @@ def _named_layouts(shape):
 LAYOUTS = tuple(_named_layouts((1, 1)))
 
 
-def _extent(shape, strides, itemsize):
-    """Return the first byte and one past the last, counted from the first element."""
-    if 0 in shape:
-        return 0, 0
+def span(address, shape, strides, itemsize):
+    """Return the lowest address of an array's bytes, and the one past the highest."""
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + itemsize
+    low = address + sum(min(reach, 0) for reach in reaches)
+    return (low, low + sum(map(abs, reaches)) + itemsize) if all(shape) else (address, address)
 
 
 def device_bytes(array):
     """Return the bytes that a CuPy array spans, and where its first element is among them."""
-    low, high = _extent(array.shape, array.strides, array.itemsize)
+    low, high = span(0, array.shape, array.strides, array.itemsize)
     return cupy.ndarray((high - low,), np.uint8, array.data + low), -low
 
 
@@ -80,8 +79,8 @@ def fetch(array):
         return np.array(array, order="C")
     if array.size == 0:
         return np.empty(array.shape, array.dtype)
-    span, start = device_bytes(array)
-    view = np.ndarray(array.shape, array.dtype, span.get(), start, array.strides)
+    memory, start = device_bytes(array)
+    view = np.ndarray(array.shape, array.dtype, memory.get(), start, array.strides)
     return np.asarray(view, order="C")
 
 
@@ -116,7 +115,7 @@ class Arena:
             if isinstance(layout, str):
                 layout = _named_layouts(value.shape)[layout]
             strides = layout.strides(value)
-            low, high = _extent(value.shape, strides, value.itemsize)
+            low, high = span(0, value.shape, strides, value.itemsize)
             start = end + layout.offset * value.itemsize - low
             self._places[name] = (value.shape, value.dtype, start, strides)
             end = start + high + GUARD_BYTES + -(start + high) % GUARD_BYTES

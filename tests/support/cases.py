@@ -230,7 +230,7 @@ def _layer_operands(drawer, call, sizes, batch, dtypes, settings):
     return operands, None
 
 
-def _case(between, backends, kind=_Drawer):
+def draw_case(between, backends, kind=_Drawer):
     """Make a valid call on one of `backends`, from the integers that `between(low, high)` gives."""
     drawer = kind(between)
     call = drawer.pick(["linear"] * 4 + ["matmul"] * 4 + ["Linear", "linear_vjp"])
@@ -255,18 +255,18 @@ def _case(between, backends, kind=_Drawer):
 @st.composite
 def cases(draw, backends):
     """Draw cases that Hypothesis can vary and shrink part by part."""
-    return _case(lambda low, high: draw(st.integers(low, high)), backends)
+    return draw_case(lambda low, high: draw(st.integers(low, high)), backends)
 
 
 def independent_cases(backends, salt):
     """Draw each case from one seed. Varying parts makes a third of a long run repeat itself."""
     seeds = st.integers(0, 2**64 - 1)
-    return seeds.map(lambda seed: _case(random.Random(f"{salt} {seed}").randint, backends))
+    return seeds.map(lambda seed: draw_case(random.Random(f"{salt} {seed}").randint, backends))
 
 
 def tiled_cases(salt):
     """Draw independent cases for `hopper`."""
     seeds = st.integers(0, 2**64 - 1)
     return seeds.map(
-        lambda seed: _case(random.Random(f"{salt} {seed}").randint, ["hopper"], _TiledDrawer)
+        lambda seed: draw_case(random.Random(f"{salt} {seed}").randint, ["hopper"], _TiledDrawer)
     )

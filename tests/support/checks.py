@@ -4,9 +4,13 @@ That is the result's shape, dtype, layout and values, and that no other byte nea
 changed. `layouts` maps arguments' names to layouts; naming `out` in it passes an `out` of NaN.
 """
 
+import numpy as np
+
 import fuselt
+from support.activations import GATED
 from support.arrays import Arena, blank, fetch
 from support.bounds import assert_within
+from support.data import widen
 from support.expected import expect_gradients, expect_linear, expect_matmul
 
 
@@ -78,3 +82,12 @@ def check_vjp(
             assert gradient is arena[f"d{name}"]
         assert_within(gradient, bounded, f"the gradient of {name}")
     arena.assert_unchanged(but=[name for name, array in given.items() if array is not None])
+
+
+def derivative(backend, activation, z):
+    """Return the derivative at each of `z`, as the bias gradient of one row."""
+    bias = np.concatenate([z, np.ones_like(z)]) if activation in GATED else z
+    x, weight = np.zeros((1, 8), z.dtype), np.ones((len(bias), 8), z.dtype)
+    _, backward = fuselt.linear_vjp(*backend.put_all(x, weight, bias), activation=activation)
+    gradients = backward(backend.put(np.ones_like(z)[None]), needs=("bias",))
+    return widen(fetch(gradients.bias))[: len(z)]

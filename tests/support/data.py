@@ -26,6 +26,10 @@ def widen(array):
     return array.astype(complex128 if array.dtype.kind == "c" else float64)
 
 
+def ones(*shape, dtype=float32):
+    return np.ones(shape, dtype)
+
+
 def _sample(draw, shape, dtype):
     count = min(math.prod(shape), _MOST_DRAWS)
     values = draw(count) + 1j * draw(count) if np.dtype(dtype).kind == "c" else draw(count)

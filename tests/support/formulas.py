@@ -22,6 +22,11 @@ def stored(bounded, dtype):
     return Bounded(value, np.where(np.isfinite(value), error, 0), dtype)
 
 
+def function_named(name):
+    """Return NumPy's or SciPy's function for a name that the tracer knows."""
+    return getattr(special if name in ("erf", "erfc", "expit") else np, name)
+
+
 class Use:
     """A function for `fuselt.activation`, with numbers or NumPy arrays for its parameters."""
 

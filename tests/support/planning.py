@@ -26,6 +26,7 @@ from fuselt._problem.quantized import Scheme
 from fuselt._problem.sizes import ROWS, StaticSizeNeededError
 from fuselt._problem.views import dense_strides
 from fuselt._tuning.chooser import Chooser
+from support.arrays import span
 from support.data import float16, float32
 from support.gpu import cupy
 
@@ -37,6 +38,8 @@ RTX_4090 = Target("GeForce RTX 4090", (8, 9), 128, LIBRARY, 2520, 1.0e6, 72 << 2
 HOPPER = Target("H100", (9, 0), 132, LIBRARY, 1980, 3.35e6, 50 << 20)
 BLACKWELL = Target("B200", (10, 0), 148, (13, 7, 0), 1965, 7.7e6, 126 << 20)
 RTX_5090 = Target("GeForce RTX 5090", (12, 0), 170, LIBRARY, 2410, 1.8e6, 96 << 20)
+
+MATMUL = Matmul(IDENTITY, None, True, False, False, False)
 
 # Tuned choices.
 PADDED = {"cublaslt": LibraryConfig(is_padded=True)}
@@ -103,13 +106,6 @@ class Script:
         return self.faults(trial, algorithm)
 
 
-def span(address, shape, strides, itemsize):
-    """Return the lowest address of an array's bytes, and the one past the highest."""
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    low = address + sum(min(reach, 0) for reach in reaches)
-    return (low, low + sum(map(abs, reaches)) + itemsize) if all(shape) else (address, address)
-
-
 def address_of(operand):
     is_numpy = isinstance(operand, np.ndarray)
     return operand.__array_interface__["data"][0] if is_numpy else operand.data.ptr
@@ -119,7 +115,7 @@ def span_of(operand):
     return span(address_of(operand), operand.shape, operand.strides, operand.itemsize)
 
 
-def _at(address, shape, dtype, strides):
+def array_at(address, shape, dtype, strides):
     """Return a CuPy array that only claims its address. Nothing may read or write it."""
     low, high = span(address, shape, strides, dtype.itemsize)
     memory = cupy.cuda.UnownedMemory(low, high - low, None, 0)
@@ -137,7 +133,7 @@ def array(*shape, dtype=float16, strides=None, offset=0):
     dtype = np.dtype(dtype)
     strides = dense_strides(shape, 1) if strides is None else strides
     address = next(_far_apart) + offset * dtype.itemsize
-    return _at(address, shape, dtype, tuple(stride * dtype.itemsize for stride in strides))
+    return array_at(address, shape, dtype, tuple(stride * dtype.itemsize for stride in strides))
 
 
 NOT_ROWS = SIZE_NAMES[1:]
@@ -147,7 +143,7 @@ _dispatcher_of = functools.cache(Dispatcher)  # a key holds its dispatcher's num
 def inspect(operation, arrays, script=None, *, exact=()):
     """Have a dispatcher read `arrays`. Return the checked call, its variables and its key."""
     on_device = {
-        name: _at(address_of(each), each.shape, each.dtype, each.strides)
+        name: array_at(address_of(each), each.shape, each.dtype, each.strides)
         for name, each in arrays.items()
         if each is not None
     }
@@ -203,8 +199,7 @@ def plan_linear(
 
 
 def plan_matmul(a, b, *, c=None, out=None, **circumstances):
-    operation = Matmul(IDENTITY, None, True, False, False, False)
-    return plan_call(operation, {"a": a, "b": b, "c": c, "out": out}, **circumstances)
+    return plan_call(MATMUL, {"a": a, "b": b, "c": c, "out": out}, **circumstances)
 
 
 def coded_arrays(name, scheme, rows, k, *, per_row=True):
@@ -248,6 +243,13 @@ def plan_backward(m, k, n, dtype=float16, *, activation=None, needs="xwb", **cir
     bias = BiasForm(1, dtype) if "b" in needs else None
     operation = Backward(function, "x" in needs, "w" in needs, bias, False, False, False, False)
     return plan_call(operation, arrays, **circumstances)
+
+
+def problems_of(plan, *arguments, **keywords):
+    """Return the products that a function such as `plan_linear` asks a tuned choice for."""
+    problems = []
+    plan(*arguments, **keywords, choose=lambda problem: problems.append(problem) or {})
+    return problems
 
 
 def names(plan):

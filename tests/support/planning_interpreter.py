@@ -23,9 +23,9 @@ from fuselt._problem.sizes import resolved
 from fuselt._problem.tracing.traced import TracedActivation
 from fuselt._problem.variables import SCRATCH, Double
 from support.activations import function_of
-from support.arrays import FILLER
+from support.arrays import FILLER, span
 from support.data import bfloat16, float32, widen
-from support.planning import address_of, span
+from support.planning import address_of
 from support.planning_codes import CodeKernels
 
 IN_FLOAT64 = _NumpyMath(np.dtype(np.float64), np.dtype(np.float64))

@@ -28,6 +28,7 @@ from fuselt._plan import builder
 from fuselt._plan.builder import Choice
 from fuselt._plan.target import Target
 from fuselt._planner.rewrites import bf16x3, dequantizing
+from support.arrays import LAYOUTS
 from support.planning import ADA, HOPPER, Algorithm, Script, address_of, inspect, plan_call, span_of
 from support.planning_interpreter import Machine, poisoned
 
@@ -132,6 +133,11 @@ def _execute(plan, operation, arrays, scalars):
     addresses = {name: address_of(array) for name, array in arrays.items()}
     Machine(regions, {**sizes, **addresses, **scalars}).run(plan)
     return list(map(arrays.get, operation.operands))
+
+
+def draw_layouts(random, *operands, chance):
+    """Give each operand any layout with this chance, and otherwise a contiguous one."""
+    return {name: random.choice(LAYOUTS) if random.random() < chance else "c" for name in operands}
 
 
 def _draw_choice(random):

@@ -15,7 +15,7 @@ from fuselt._tuning.chooser import Chooser
 from fuselt._tuning.keys import section_of, stand_in_for
 from fuselt._tuning.store import Store
 from support import bfloat16, each, float16, float32, integers
-from support.cases import _case
+from support.cases import draw_case
 from support.planning import (
     AMPERE,
     HOPPER,
@@ -29,6 +29,7 @@ from support.planning import (
     only_call,
     plan_backward,
     plan_linear,
+    problems_of,
     split,
     tuned_to,
 )
@@ -37,9 +38,7 @@ from support.planning_runs import World, seeded
 
 
 def problem_of(plan, *arguments, **keywords):
-    problems = []
-    plan(*arguments, **keywords, choose=lambda problem: problems.append(problem) or {})
-    return problems[-1]
+    return problems_of(plan, *arguments, **keywords)[-1]
 
 
 def key_of(m=250, k=512, n=384, dtype=float16, **keywords):
@@ -150,7 +149,7 @@ def test_the_candidates_are_distinct_and_sound_and_the_default_is_first():
 
 @seeded(150)
 def test_every_candidate_stays_inside_the_workbench_s_buffers_and_agrees(random):
-    case, problems = _case(random.randint, ["host"]), []
+    case, problems = draw_case(random.randint, ["host"]), []
     hypothesis.assume(max(np.prod(each.shape) for each in case.operands.values()) < 20_000)
     hypothesis.note(str(case))
     with World(shrunk=("costs",)).interpreting(lambda problem: problems.append(problem) or {}):
