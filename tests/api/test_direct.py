@@ -136,6 +136,6 @@ def test_what_auto_gives_it(shapes):
 def test_a_call_stays_inside_its_arrays(kind):
     """Run this under compute-sanitizer, from which CuPy's pool would hide a stray access."""
     a, b = operands(kind, float16)
-    with gpu.cupy.cuda.using_allocator(None):
+    with gpu.cupy.cuda.using_allocator(None), taking(on_direct):
         result = fuselt.matmul(gpu.cupy.asarray(a), gpu.cupy.asarray(b), out_dtype=float32)
     assert_equal(result, a.astype(float64) @ b.astype(float64))

@@ -5,6 +5,7 @@ import numpy as np
 import fuselt
 from support import (
     COMPLEX,
+    HALF,
     REAL,
     Backend,
     assert_equal,
@@ -29,8 +30,11 @@ WORLDS = {
     "padded": World(choice=PADDED),
     "unpadded": World(choice=UNPADDED),
     "skinny": World(choice=SKINNY),
-    "gemm": World(failed=("cublaslt",)),
+    "cublaslt": World(failed=("direct", "hopper")),
+    "gemm": World(failed=("direct", "hopper", "cublaslt")),
 }
+# What runs the first layer, where that does not depend on the types or the cost rules.
+LAYER_BACKENDS = dict.fromkeys(("padded", "unpadded", "cublaslt"), "cublaslt") | {"gemm": "gemm"}
 
 
 def bits(shape, dtype, seed=0):
@@ -73,8 +77,12 @@ def check_every_kind_of_call(backend, narrow, floating):
 @each("floating", [*REAL, *COMPLEX])
 @each("narrow", ONE_BYTE)
 def test_every_kind_of_plan_interpreted(narrow, floating, world):
-    with WORLDS[world].interpreting(), fuselt.options(fp32_precision="tf32"):
+    with WORLDS[world].interpreting() as plans, fuselt.options(fp32_precision="tf32"):
         check_every_kind_of_call(Backend("host"), narrow, floating)
+    if world in LAYER_BACKENDS:
+        assert plans[0].backend == LAYER_BACKENDS[world]
+    if world == "skinny" and floating in HALF:  # only a gradient, whose matrices have one type
+        assert "skinny" in {plan.backend for plan in plans}
 
 
 @each("floating", [*REAL, *COMPLEX])

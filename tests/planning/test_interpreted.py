@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import fuselt
+from fuselt._backends.direct import DirectConfig
 from support import (
     ACTIVATIONS,
     GATED,
@@ -44,6 +45,7 @@ from support.planning_runs import SMALL_SCRATCH, World, draw_layouts, draw_world
 from support.quantized import E4M3, E5M2, INT8, codes_of, expect_quantized, from_codes, scales_of
 
 HOST = Backend("host")
+TILED = {"direct": DirectConfig("32x32/4")}
 
 
 def draw_size(random, most=150):
@@ -98,8 +100,8 @@ def test_layers_keep_to_the_scratch_bound(random):
     assert plans[-1].scratch_bytes <= max(SMALL_SCRATCH, quarter)
 
 
-@seeded(25)
-def test_bf16x3_forward_and_backward(random):
+def check_bf16x3(random):
+    """Return whether a matrix was split, which is only ever a permission."""
     world = draw_world(random)
     world = dataclasses.replace(
         world, shrunk=("costs", *world.shrunk), failed=(), saves_memory=False
@@ -108,12 +110,19 @@ def test_bf16x3_forward_and_backward(random):
     dy = normal(result_shape((*x.shape[:-1], len(weight)), activation), float32)
     layouts = draw_layouts(random, "x", "weight", "dy", "dweight", chance=0.4)
     hypothesis.note(f"{x.shape} {weight.shape} {activation} {layouts} in {world}")
-    with world.interpreting(), fuselt.options(fp32_precision="bf16x3"):
+    with world.interpreting() as plans, fuselt.options(fp32_precision="bf16x3"):
         check_linear(HOST, x, weight, bias, activation=activation, prepared=True, layouts=layouts)
         check_vjp(
             HOST, x, weight, bias, dy, activation=activation, layouts=layouts,
             dweight=normal(weight.shape, float32), accumulate=random.random() < 0.5,
         )  # fmt: skip
+    return any("split_float32" in names(plan) for plan in plans)
+
+
+def test_bf16x3_forward_and_backward():
+    splits = []
+    seeded(25)(lambda random: splits.append(check_bf16x3(random)))()
+    assert sum(splits) > len(splits) / 2
 
 
 @seeded(120)
@@ -234,31 +243,51 @@ def test_a_sum_in_parts(activation):
     assert names(plans[0]) == ["direct", "sum_parts"]
 
 
-@each("choice", [UNPADDED, PADDED, SKINNY])
+@pytest.mark.usefixtures("without_hopper_or_direct")
+@pytest.mark.parametrize(
+    ("choice", "product"),
+    [(UNPADDED, "cublaslt"), (PADDED, "cublaslt"), (SKINNY, "small_k_mma"), (TILED, "tiled")],
+    ids=["unpadded", "padded", "skinny", "tiled"],
+)
 @each("activation", ["relu", "swiglu"])
-def test_one_plan_serves_every_row_count_of_its_bucket(activation, choice):
+def test_one_plan_serves_every_row_count_of_its_bucket(activation, choice, product):
     with World(choice=choice).interpreting() as plans:
         for rows in range(33, 41):
             check_linear(HOST, *layer(rows, 21, 38, float16), activation=activation)
     assert all(plan.steps == plans[0].steps for plan in plans)
+    assert product in names(plans[0])
+    assert ("copy" in names(plans[0])) == (choice == PADDED)
 
 
 @each("shrunk", [(), ("limits",)])
 @each("failed", [(), ("cublaslt",)])
 def test_plain_int8_is_exact(shrunk, failed):
     a, b = integers((2, 37, 203), np.int8, limit=127), integers((203, 53), np.int8, 1, limit=127)
-    with World(shrunk=shrunk, failed=failed).interpreting():
+    with World(shrunk=shrunk, failed=failed).interpreting() as plans:
         product = fuselt.matmul(a, b)
+    assert plans[0].backend == ("gemm" if failed else "cublaslt")
+    assert (len(plans[0].products) > 1) == bool(shrunk)
     assert product.dtype == np.int32
     assert_equal(product, widen(a) @ widen(b))
 
 
-@each("shrunk", [(), ("limits",)])
-def test_a_zero_alpha_keeps_nan(shrunk):
+@pytest.mark.parametrize(
+    ("world", "backend"),
+    [
+        (World(choice={"direct": None}), "direct"),
+        (World(failed=("direct",)), "cublaslt"),
+        (World(failed=("direct",), shrunk=("limits",)), "cublaslt"),
+        (World(failed=("direct", "cublaslt")), "gemm"),
+    ],
+    ids=["direct", "cublaslt", "cublaslt in pieces", "gemm"],
+)
+def test_a_zero_alpha_keeps_nan(world, backend):
+    """The library, if it were given this alpha, would skip the product."""
     a, b = integers((20, 200), float32), integers((200, 24), float32)
     a[3, 150] = np.nan
-    with World(shrunk=shrunk).interpreting():
+    with world.interpreting() as plans:
         result = check_matmul(HOST, a, b, c=integers((20, 24), float32), alpha=0.0)
+    assert (plans[0].backend, len(plans[0].products) > 1) == (backend, bool(world.shrunk))
     assert np.isnan(result).any(axis=1).tolist() == [row == 3 for row in range(20)]
 
 
