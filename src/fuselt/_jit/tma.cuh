@@ -1,11 +1,7 @@
 // Copies between global and shared memory by the Tensor Memory Accelerator (TMA). It reads zeros
 // outside a tensor, and writes nothing there.
 
-extern __shared__ __align__(1024) char shared_memory[];
-
-__forceinline__ u32 shared_address(int offset) {
-  return u32(__cvta_generic_to_shared(shared_memory)) + offset;
-}
+#include "shared_memory.cuh"
 
 // A box's first element. Every map has four axes: the contiguous one, the other, and two batch
 // axes.
@@ -33,23 +29,26 @@ __forceinline__ void load_box(u32 to, const TensorMap& map, Coordinates at, u32 
                  : "memory");
 }
 
-// The same for bytes that are read once. They leave L2 first, and so evict nothing else.
-__forceinline__ void stream_box(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
+// The cache policy for bytes that are read once. They leave L2 first, and so evict nothing else.
+__forceinline__ u64 evict_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// Do as `load_box` does, for such bytes and one block.
+__forceinline__ void stream_box(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
   asm volatile(LOAD ".L2::cache_hint [%5], [%0, {%1, %2, %3, %4}], [%6], %7;" ::BOX(map, at),
-               "r"(to), "r"(barrier), "l"(policy)
+               "r"(to), "r"(barrier), "l"(evict_first())
                : "memory");
 }
 
 // Start to bring a box to L2. Since L2 is coherent, this need not wait for the previous kernel.
 __forceinline__ void prefetch_box(const TensorMap& map, Coordinates at) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile(
       "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::BOX(
           map, at),
-      "l"(policy));
+      "l"(evict_first()));
 }
 
 // Start a copy from shared memory.

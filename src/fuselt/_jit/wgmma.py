@@ -4,6 +4,9 @@ from typing import Literal, TypeAlias
 
 from fuselt._dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, HALVES, INT8, DType
 
+# As in warpgroup.cuh: the rows that one instruction takes of `a`, and the bytes of a swizzled row.
+SLAB, SWIZZLE_BYTES = 64, 128
+
 # An operand is in shared memory, where K or the other axis is contiguous; or `a` is in registers.
 Place: TypeAlias = Literal["k-major", "mn-major", "registers"]
 

@@ -57,7 +57,7 @@ def dequantize_rows(builder: Builder, coded: Coded, first_row: int, out: View) -
     )
 
 
-def permute_columns(
+def _permute_columns(
     builder: Builder, source: View, order: View, out: View, *, scatters: bool
 ) -> None:
     """Put the columns in a reordered weight's stored order; or if it `scatters`, out of that."""
@@ -85,6 +85,13 @@ def permute_columns(
     )
 
 
+def in_stored_order(builder: Builder, x: View, order: View) -> View:
+    """Return `x` in scratch, with its columns in a reordered weight's stored order."""
+    gathered = builder.scratch(x.shape, x.dtype)
+    _permute_columns(builder, x, order, gathered, scatters=False)
+    return gathered
+
+
 def dequantize(builder: Builder, coded: Coded, out: View) -> None:
     """Fill `out` with all the values."""
     if coded.order is None:
@@ -92,7 +99,7 @@ def dequantize(builder: Builder, coded: Coded, out: View) -> None:
         return
     with builder.scope():
         stored = dequantized(builder, coded._replace(order=None), out.dtype)
-        permute_columns(builder, stored, coded.order, out, scatters=True)
+        _permute_columns(builder, stored, coded.order, out, scatters=True)
 
 
 def dequantized(builder: Builder, coded: Coded, dtype: DType) -> View:

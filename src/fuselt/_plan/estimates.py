@@ -6,6 +6,7 @@ from fuselt._dtypes import COMPLEXES, FLOAT64, HALVES, DType
 from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem
 
+COLD_ROWS = 128  # up to here the weights are the traffic, and a model finds them out of cache
 _FLOAT64_SLOWDOWN = 2.8  # of an activation, against float32
 
 _Amounts = TypeVar("_Amounts", bound=NamedTuple)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuselt._dtypes import FLOAT32, Array, DType, is_integral
+from fuselt._plan.estimates import COLD_ROWS
 from fuselt._plan.steps import Plan
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, upper
@@ -16,7 +17,6 @@ from fuselt._runtime.device import Device
 from fuselt._runtime.program import Program
 
 _PERIOD = 65521  # values repeat after this many; a prime, so that rows differ
-_COLD_ROWS = 128  # up to here the weights are the traffic, and a model finds them out of cache
 _MOST_COPIES = 64
 _SAMPLE_MS = 0.5
 _MOST_CALLS = 64
@@ -67,7 +67,7 @@ class Workbench:
         weights = buffer_bytes(problem.b)
         copies = min(ceil_div(2 * device.target.l2_bytes, weights), _MOST_COPIES)
         self._weights = [self._memory["b"]]
-        if upper(problem.m) <= _COLD_ROWS:
+        if upper(problem.m) <= COLD_ROWS:
             self._weights += [cupy.cuda.alloc(weights) for _ in range(copies - 1)]
             for duplicate in self._weights[1:]:
                 duplicate.copy_from_device_async(self._weights[0], weights)

@@ -5,7 +5,7 @@ The constants are a least-squares fit to timings of about 6,000 generated calls 
 
 from typing import NamedTuple
 
-from fuselt._backends.direct.tiling import Panel, Tiling
+from fuselt._backends.direct.tiling import LINE_BYTES, SECTOR_BYTES, Panel, Tiling
 from fuselt._dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
 from fuselt._plan.estimates import activation_work, memory_us, overlapped, priced
 from fuselt._plan.kernels import THREADS
@@ -14,7 +14,6 @@ from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, upper
 from fuselt._problem.views import VECTOR_BYTES, View
 
-_LINE_BYTES, _SECTOR_BYTES = 128, 32
 _SCATTERED_SLOWDOWN = 1.3  # where each lane of a warp reads another line
 _INSTRUCTIONS_PER_TERM = {FLOAT64: 2, COMPLEX64: 4, COMPLEX128: 8}
 
@@ -55,7 +54,7 @@ _US = Amounts(
 
 def _lines(view: View, panel: Panel, tiles: int, tiling: Tiling) -> float:
     """Return the lines of the cache that a warp reads for one panel from each of some tiles."""
-    *_, down, across = (abs(stride) / _LINE_BYTES for stride in view.max_strides)
+    *_, down, across = (abs(stride) / LINE_BYTES for stride in view.max_strides)
     loads = panel.rows if panel.along_k else panel.rows // panel.down * tiling.depth
     steps = sorted([(down * panel.rows, tiles), (across * tiling.depth, tiling.lanes)])
     (near, nears), (far, fars) = steps
@@ -88,8 +87,8 @@ def _sectors(problem: Problem, tiling: Tiling) -> float:
     elif b.rows * itemsize % VECTOR_BYTES == 0 and out.alignment() == VECTOR_BYTES:
         run = b.rows if tiling.goes_down or b.rows * itemsize > VECTOR_BYTES else 32
     elif not tiling.goes_down:
-        run = max(1, _SECTOR_BYTES // itemsize // b.rows)
-    return out.max_elements / min(run, _SECTOR_BYTES / itemsize)
+        run = max(1, SECTOR_BYTES // itemsize // b.rows)
+    return out.max_elements / min(run, SECTOR_BYTES / itemsize)
 
 
 def amounts_of(target: Target, problem: Problem, tiling: Tiling) -> Amounts:
@@ -140,5 +139,5 @@ def direct_us(target: Target, problem: Problem, tiling: Tiling) -> float:
     amounts = amounts_of(target, problem, tiling)
     us = total_us(priced(amounts, _US))
     matrices = (view for view in (problem.a, problem.b) if view.is_column_major)
-    scatters = tiling.lanes > 1 and any(view.max_strides[-1] >= _LINE_BYTES for view in matrices)
+    scatters = tiling.lanes > 1 and any(view.max_strides[-1] >= LINE_BYTES for view in matrices)
     return us * (_SCATTERED_SLOWDOWN if scatters else 1)

@@ -1,20 +1,7 @@
 // One stage of one matrix in shared memory, and its copy from global memory.
 
+#include "async_copy.cuh"
 #include "matrix.cuh"
-
-// Start a copy of BYTES. Unless it `exists`, nothing is read and zeros arrive.
-template <int BYTES>
-__forceinline__ void copy_async(void* to, const char* from, bool exists) {
-#define COPY(caching)                                                                           \
-  asm volatile(                                                                                 \
-      "{ .reg .pred absent; setp.eq.u32 absent, %3, 0;"                                         \
-      "cp.async." caching                                                                       \
-      ".shared.global [%0], [%1], %2, absent; }" ::"r"(unsigned(__cvta_generic_to_shared(to))), \
-      "l"(from), "n"(BYTES), "r"(int(exists)))
-  if constexpr (BYTES == 16) COPY("cg");
-  else COPY("ca");
-#undef COPY
-}
 
 // ROWS rows of TILE_K terms, in the order that they have in global memory: each line is one row if
 // IS_K_MAJOR, and else one term of every row. PITCH spreads the lines over the banks.

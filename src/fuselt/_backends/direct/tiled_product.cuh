@@ -46,14 +46,14 @@ __forceinline__ void multiply(const Arguments& p, const Tile& tile, int rows, in
     bool is_filling = k + AHEAD < int(p.k);
     int oldest = filled == STAGES - 1 ? 0 : filled + 1;
     if (k >= 0) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+      wait_for_copies<STAGES - 2>();
       __syncthreads();
     } else if (filled == 0) {
       // Ahead of the loop, the compiler would put this before the set-up.
       wait_for_previous_kernel(p.triggers_early);
     }
     if (is_filling) a.start(stages[filled].a, 0), b.start(stages[filled].b, p.extent.columns);
-    asm volatile("cp.async.commit_group;");
+    commit_copies();
     if (k >= 0) {
 #pragma unroll
       for (int term = 0; term < TILE_K; term += SLICES * WarpTile::TERMS)

@@ -10,15 +10,15 @@ from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import Size, ceil_div, ceil_power, divisor, floor_power, upper
 from fuselt._problem.views import View
 
+LINE_BYTES, SECTOR_BYTES = 128, 32  # of the caches
 _SUM_BYTES, _LOAD_BYTES = 128, 192  # of a thread's registers
 _THREADS_PER_SM = 768  # enough to hide the latency of memory
 _TILED_THREADS_PER_SM = 192  # with fewer, a smaller tile is done sooner
 _TERMS_PER_SLICE = 10
 _TINY_MATRIX, _TINY_K = 64, 16
 _SHORT_SUM_BYTES = 64  # one thread reads this much of a row as well as several would
-_LINE_BYTES = 128
 _NEAR_BYTES = 32  # with terms this close, lanes along K read neighbouring memory in either order
-_LEAST_ITEMS, _SECTOR_BYTES = 8, 32  # in a block, if it is they that read neighbouring elements
+_LEAST_ITEMS = 8  # in a block, if it is they that read neighbouring elements
 _MOST_WARPS = 64  # blockDim.z
 _ROUNDS_PER_LAUNCH = 6  # a second launch takes as long as this many trips to memory
 
@@ -89,9 +89,9 @@ def _slices(
     """Return the lanes, warps and parts: as few as fill the GPU and keep loads together."""
     wanted = _THREADS_PER_SM * context.target.multiprocessors // items
     if along_k:
-        least, most = min(_LINE_BYTES // load_bytes, 32, floor_power(loads // 2)), THREADS
+        least, most = min(LINE_BYTES // load_bytes, 32, floor_power(loads // 2)), THREADS
     else:
-        together = min(ceil_power(items), _LEAST_ITEMS, ceil_div(_SECTOR_BYTES, load_bytes))
+        together = min(ceil_power(items), _LEAST_ITEMS, ceil_div(SECTOR_BYTES, load_bytes))
         least, most = 1, min(THREADS // together, _MOST_WARPS)
     slices = min(max(floor_power(wanted), least), most, ceil_power(ceil_div(loads, unroll)))
     lanes, rounds = min(slices, 32) if along_k else 1, loads // (slices * unroll)

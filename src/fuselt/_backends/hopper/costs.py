@@ -5,11 +5,9 @@ schedule that they pick is on average 3% slower than the best.
 """
 
 from fuselt._backends.hopper.job import Job, Schedule
-from fuselt._backends.hopper.tiles import SWIZZLE_BYTES
-from fuselt._plan.estimates import overlapped
+from fuselt._jit.wgmma import SWIZZLE_BYTES
+from fuselt._plan.estimates import COLD_ROWS, overlapped
 from fuselt._problem.sizes import ceil_div
-
-_COLD_ROWS = 128  # up to here the weights are the traffic, and a model finds them out of cache
 
 # In clocks.
 _LAUNCH, _LEAST_STEP, _NEW_TILE, _REDUCED_ROW = 2500, 250, 430, 150
@@ -38,7 +36,7 @@ def memory_us(job: Job) -> float:
     total = job.batches * (
         (job.m + job.n) * job.k_bytes + job.m * job.n * job.result_bytes * results
     )
-    cold = job.n * job.k_bytes if job.m <= _COLD_ROWS else 0
+    cold = job.n * job.k_bytes if job.m <= COLD_ROWS else 0
     return max(cold, total * min(1, total / job.target.l2_bytes)) / job.target.peak_bytes_per_us
 
 

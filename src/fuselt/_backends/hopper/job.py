@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
-from fuselt._backends.hopper.tiles import SLAB, SWIZZLE_BYTES, TILES, Tile
+from fuselt._backends.hopper.tiles import TILES, Tile
 from fuselt._dtypes import FLOAT8S
+from fuselt._jit.wgmma import SLAB, SWIZZLE_BYTES
 from fuselt._plan.builder import Context
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.rival import library_has_epilogue, unmerged_batches_us

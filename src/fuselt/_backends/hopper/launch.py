@@ -5,10 +5,10 @@ from pathlib import Path
 
 from fuselt._backends.hopper.job import Job, Schedule
 from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
-from fuselt._backends.hopper.tiles import PATCH_ROWS, SLAB, SWIZZLE_BYTES, SharedMemory, Tile
+from fuselt._backends.hopper.tiles import PATCH_ROWS, SharedMemory, Tile
 from fuselt._dtypes import FLOAT32
 from fuselt._jit.arguments import TensorMap
-from fuselt._jit.wgmma import Place, wgmma_source
+from fuselt._jit.wgmma import SLAB, SWIZZLE_BYTES, Place, wgmma_source
 from fuselt._passes.reduce import Groups, reduced_in_groups
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import add_product_kernel, all_aligned

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from fuselt._backends.hopper.tiles import SWIZZLE_BYTES
 from fuselt._dtypes import FLOAT8S, HALVES, DType
+from fuselt._jit.wgmma import SWIZZLE_BYTES
 from fuselt._passes.copy import aligned_copy
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import all_aligned, suits_tma

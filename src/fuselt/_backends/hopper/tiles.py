@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-SLAB = 64
-SWIZZLE_BYTES = 128  # of K, in one stage
+from fuselt._jit.wgmma import SWIZZLE_BYTES
+
 PATCH_ROWS = 16
 _CONSUMER_WARPS = 8
 _SHARED_BYTES = 227 << 10  # the most that a block can have

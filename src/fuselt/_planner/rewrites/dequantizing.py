@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fuselt._passes.copy import copy
-from fuselt._passes.dequantize import dequantize_rows, dequantized, permute_columns
+from fuselt._passes.dequantize import dequantize_rows, dequantized, in_stored_order
 from fuselt._plan.builder import Builder
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Problem
@@ -18,16 +18,9 @@ _WIDEST_TILE = 256
 
 def _floating_x(builder: Builder, problem: QuantizedProblem) -> View:
     """Return its values, with the columns in the weight's stored order."""
-    x = (
-        dequantized(builder, problem.x, problem.dtype)
-        if isinstance(problem.x, Coded)
-        else problem.x
-    )
-    if problem.weight.order is None:
-        return x
-    gathered = builder.scratch(x.shape, x.dtype)
-    permute_columns(builder, x, problem.weight.order, gathered, scatters=False)
-    return gathered
+    x, order = problem.x, problem.weight.order
+    values = dequantized(builder, x, problem.dtype) if isinstance(x, Coded) else x
+    return values if order is None else in_stored_order(builder, values, order)
 
 
 def _band_width(builder: Builder, problem: QuantizedProblem) -> int:

@@ -3,7 +3,7 @@
 from fuselt._backends.skinny.quantized import gemv, wgmma
 from fuselt._backends.skinny.quantized.tile import MOST_BYTES, is_compact, total_rows
 from fuselt._dtypes import FLOAT64
-from fuselt._passes.dequantize import permute_columns
+from fuselt._passes.dequantize import in_stored_order
 from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import MAX_GRID
 from fuselt._problem.quantized import Coded, QuantizedProblem
@@ -36,9 +36,7 @@ def _emit_after_reordering(builder: Builder, problem: QuantizedProblem) -> bool:
     assert not isinstance(x, Coded)
     in_order = problem._replace(weight=problem.weight._replace(order=None))
     if tiling := wgmma.tiling_for(builder.context, in_order):
-        gathered = builder.scratch(x.shape, x.dtype)
-        permute_columns(builder, x, order, gathered, scatters=False)
-        wgmma.emit(builder, in_order._replace(x=gathered), tiling)
+        wgmma.emit(builder, in_order._replace(x=in_stored_order(builder, x, order)), tiling)
     return tiling is not None
 
 

@@ -15,7 +15,7 @@ from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import ceil_div, round_up
 
 _WARPS_PER_SM = 16
-_SHARE_IN_CLUSTERS = 0.9  # of the multiprocessors, whose groups do not divide by more than two
+_SHARE_IN_CLUSTERS = 0.9
 
 
 class Amounts(NamedTuple):
@@ -69,10 +69,9 @@ _US = Amounts(
 def amounts_of(target: Target, problem: QuantizedProblem, tiling: Tiling) -> Amounts:
     """Count what the kernel does."""
     tile, warps = tiling.tile, tiling.tile.workers // 32
-    grid, rows = tile.grid(problem), min(tile.rows, total_rows(problem))
-    slices, terms, warps_k = grid[0], tile.slice_terms, tile.shares
-    usable = target.multiprocessors * (_SHARE_IN_CLUSTERS if slices > 2 else 1)
-    blocks = math.ceil(math.prod(grid) / usable)
+    rows = min(tile.rows, total_rows(problem))
+    slices, terms, warps_k = tile.grid(problem)[0], tile.slice_terms, tile.shares
+    blocks = tile.blocks_per_sm(target, problem, _SHARE_IN_CLUSTERS)
     waves = ceil_div(blocks, _WARPS_PER_SM // warps)
     round_terms = warps_k * tiling.row_bytes * problem.weight.scheme.codes_per_byte
     rounds, codes = waves * terms / round_terms, blocks * terms * tile.n

@@ -5,6 +5,7 @@
 // warps share out a round. A step is the terms that share every scale, of which four lanes have
 // LOAD_BYTES each. A unit is the 16 bytes of `Term` that two mma instructions take from a lane.
 
+#include "async_copy.cuh"
 #include "decoding.cuh"
 #include "tile.cuh"
 
@@ -84,12 +85,4 @@ __forceinline__ Unit in_decoded_order(uint4 unit) {
     unit = {__byte_perm(x, z, 0x5410), __byte_perm(x, z, 0x7632), __byte_perm(y, w, 0x5410),
             __byte_perm(y, w, 0x7632)};
   return bit_cast<Unit>(unit);
-}
-
-// Start to copy 16 bytes, or to make zeros unless they `exist`.
-__forceinline__ void copy_async(uint4& to, const char* from, bool exist) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                   unsigned(__cvta_generic_to_shared(&to))),
-               "l"(from), "r"(exist ? 16 : 0)
-               : "memory");
 }

@@ -94,11 +94,11 @@ class Warp {
       int piece = lane() % PIECES, k = next + (place_in_round() * PIECES + piece) * 16 * PER_BYTE;
 #pragma unroll
       for (int i = 0; i < COPIES; ++i)
-        copy_async(shared.ring[stage][index].at(i * COPIED_ROWS + lane() / PIECES, piece),
-                   p.weight.data + (rows[i] + (k >> PER_BYTE - 1)), k < tile.end);
+        copy_async<16>(&shared.ring[stage][index].at(i * COPIED_ROWS + lane() / PIECES, piece),
+                       p.weight.data + (rows[i] + (k >> PER_BYTE - 1)), k < tile.end);
       if constexpr (STREAMS_INPUT) stream_input(p, tile, next, shared.input[stage]);
     }
-    asm volatile("cp.async.commit_group;");
+    commit_copies();
     next += ROUND, stage = stage == STAGES - 1 ? 0 : stage + 1;
   }
 
@@ -121,7 +121,7 @@ class Warp {
 
   // Multiply the oldest round in the ring, which is that of this number in the phase.
   __forceinline__ void multiply_round(int round) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+    wait_for_copies<STAGES - 2>();
     if (STREAMS_INPUT) __syncthreads();
     else __syncwarp();
     copy_round();

@@ -158,6 +158,6 @@ __forceinline__ void stream_input(const Arguments& p, const Tile& tile, int firs
     unsigned item = threadIdx.x + i * THREADS;
     int row = item / ACROSS, k = first + item % ACROSS * UNIT_TERMS;
     if (row < tile.rows)
-      copy_async(round.at(row, item % ACROSS), input_at(p, tile, row, k), k < tile.end);
+      copy_async<16>(&round.at(row, item % ACROSS), input_at(p, tile, row, k), k < tile.end);
   }
 }

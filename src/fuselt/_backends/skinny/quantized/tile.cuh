@@ -3,6 +3,7 @@
 // multiply.
 
 #include "matrix.cuh"
+#include "shared_memory.cuh"
 #include "warp.cuh"
 
 constexpr bool IS_INT4 = same<Code, int4_pair>, HAS_STEP_SCALES = BLOCK_WIDTH || IS_INT4;
@@ -14,8 +15,6 @@ constexpr int ROW_GROUPS = (ROWS + 7) / 8;
 // it. Codes have a scale for each INPUT_BLOCK_WIDTH terms, or if that is 0 for each row.
 constexpr bool QUANTIZES = !same<Input, InputCode>, HAS_INPUT_CODES = sizeof(InputCode) == 1;
 constexpr bool HAS_ROW_SCALES = HAS_INPUT_CODES && !INPUT_BLOCK_WIDTH;
-
-extern __shared__ __align__(1024) char shared_memory[];
 
 struct Tile {
   const Extent& extent;

@@ -15,6 +15,7 @@ from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import add_kernel, all_aligned, vector_arrays
 from fuselt._plan.precision import full_compute_type
 from fuselt._plan.steps import LaunchShape
+from fuselt._plan.target import Target
 from fuselt._problem.quantized import Coded, QuantizedProblem
 from fuselt._problem.sizes import ceil_div, static
 from fuselt._problem.views import View
@@ -56,6 +57,14 @@ class Tile(NamedTuple):
         n, k = map(static, problem.weight.shape)
         down = ceil_div(total_rows(problem), self.rows)
         return ceil_div(k, self.slice_terms), ceil_div(n, self.n), down
+
+    def blocks_per_sm(self, target: Target, problem: QuantizedProblem, share: float) -> int:
+        """Return the blocks that the busiest multiprocessor runs.
+
+        Clusters of more than two fill only that `share` of the GPU, whose groups are uneven.
+        """
+        grid = self.grid(problem)
+        return math.ceil(math.prod(grid) / (target.multiprocessors * (share if grid[0] > 2 else 1)))
 
     def is_allowed(self, options: Options, problem: QuantizedProblem) -> bool:
         """Say whether the options let it slice K, if it does."""

@@ -16,13 +16,12 @@ from fuselt._backends.skinny.quantized.wgmma_tiling import (
 )
 from fuselt._dtypes import FLOAT8S, FLOAT64, HALVES
 from fuselt._jit.arguments import TensorMap
-from fuselt._jit.wgmma import wgmma_source
+from fuselt._jit.wgmma import SWIZZLE_BYTES, wgmma_source
 from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import all_aligned, suits_tma
 from fuselt._plan.target import Target
 from fuselt._problem.quantized import QuantizedProblem
 
-_BOX_BYTES = 128
 _MOST_ROWS_OF_CODES = 64  # with more, `hopper` multiplies them faster
 _FEW_ROWS = 128  # for which the weight is read once
 _MOST_ROWS = 1280  # past which it is cheaper to dequantise the weight once
@@ -65,11 +64,11 @@ def emit(builder: Builder, problem: QuantizedProblem, tiling: Tiling) -> None:
     tile, weight, term = tiling.tile, problem.weight, input_code(problem)
     quantizes, branches = problem.x_scheme is not None, problem.epilogue.activation.branches
     memory = tiling.memory(problem, quantizes=quantizes)
-    code_bytes = min(_BOX_BYTES, tiling.stage_terms // weight.scheme.codes_per_byte)
+    code_bytes = min(SWIZZLE_BYTES, tiling.stage_terms // weight.scheme.codes_per_byte)
     codes_map = TensorMap.of_matrices(weight.data, (tile.n // branches, code_bytes))
     # TMA is slow to make zeros for missing rows, and nothing is stored from those.
     x_rows = 0 if quantizes else min(tile.rows, total_rows(problem))
-    x_box = (x_rows, _BOX_BYTES // term.itemsize)
+    x_box = (x_rows, SWIZZLE_BYTES // term.itemsize)
     if term in HALVES:
         wgmma = wgmma_source(term, term, tile.rows, ("registers", "k-major"))
     else:

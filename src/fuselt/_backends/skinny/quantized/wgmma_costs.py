@@ -16,7 +16,7 @@ from fuselt._plan.target import Target
 from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import ceil_div, static
 
-_SHARE_IN_CLUSTERS = 0.85  # of the multiprocessors, whose groups do not divide by more than two
+_SHARE_IN_CLUSTERS = 0.85
 _DEQUANTIZING_US = 5.0  # its two launches
 
 
@@ -83,8 +83,7 @@ def amounts_of(target: Target, problem: QuantizedProblem, tiling: Tiling) -> Amo
     """Count what the kernel does."""
     tile, weight, code = tiling.tile, problem.weight.scheme, input_code(problem)
     grid, rows, terms = tile.grid(problem), min(tile.rows, total_rows(problem)), tile.slice_terms
-    usable = target.multiprocessors * (_SHARE_IN_CLUSTERS if grid[0] > 2 else 1)
-    blocks = math.ceil(math.prod(grid) / usable)
+    blocks = tile.blocks_per_sm(target, problem, _SHARE_IN_CLUSTERS)
     waves, quantizes = ceil_div(blocks, tiling.blocks), could_quantize(problem)
     decodes, stages = problem.multiplied_x is None, waves * terms / tiling.stage_terms
     chained, codes = waves * terms / tile.shares, blocks * terms * tile.n

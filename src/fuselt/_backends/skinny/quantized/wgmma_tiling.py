@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fuselt._backends.skinny.quantized.tile import Tile, input_code, total_rows
+from fuselt._jit.wgmma import SLAB
 from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import ceil_div, floor_power, round_up, static
 
@@ -97,7 +98,7 @@ def tilings(problem: QuantizedProblem) -> Iterator[Tiling]:
         sorted(heights), _WARPGROUPS, (128, 256, 512), _SLICES, _SHARED_BYTES
     ):
         slice_terms = round_up(ceil_div(k, slices), stage_terms)
-        tile = Tile(rows, 64 * across, 128 * across * shares, shares, slice_terms)
+        tile = Tile(rows, SLAB * across, 128 * across * shares, shares, slice_terms)
         is_whole = 1 <= stage_terms // step // shares <= 4 and ceil_div(k, slice_terms) == slices
         if is_whole and _fits(problem, tiling := Tiling(tile, stage_terms, blocks)):
             yield tiling
