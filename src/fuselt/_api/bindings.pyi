@@ -12,9 +12,9 @@ class Binding:
     def by_name(self) -> dict[str, Any]: ...
 
 class Binder:
-    definition: Definition
-    names: tuple[str, ...]
-    defaults: tuple[Any, ...]
+    _definition: Definition
+    _names: tuple[str, ...]
+    _defaults: tuple[Any, ...]
     def __init__(self, definition: Definition) -> None: ...
 
 def bind(formula: Binder, values: tuple[Any, ...], by_name: dict[str, Any], /) -> Binding: ...

@@ -33,19 +33,19 @@ cdef class Binding:
 cdef class Binder:
     """The part of a `Formula` that knows its parameters."""
 
-    cdef readonly object definition
-    cdef readonly tuple names, defaults
+    cdef readonly object _definition
+    cdef readonly tuple _names, _defaults
     cdef dict places, variants  # by a parameter's name; by the set of those that are arrays
 
     def __init__(self, definition):
-        self.definition, self.names, self.variants = definition, definition.parameters, {}
-        if len(self.names) > MOST_PARAMETERS:
+        self._definition, self._names, self.variants = definition, definition.parameters, {}
+        if len(self._names) > MOST_PARAMETERS:
             raise ValueError(
-                f"{definition.name} has {len(self.names)} parameters, and a formula may have "
+                f"{definition.name} has {len(self._names)} parameters, and a formula may have "
                 f"{<int>MOST_PARAMETERS}; combine some beforehand"
             )
-        self.defaults = tuple(definition.defaults.get(name, MISSING) for name in self.names)
-        self.places = {name: place for place, name in enumerate(self.names)}
+        self._defaults = tuple(definition.defaults.get(name, MISSING) for name in self._names)
+        self.places = {name: place for place, name in enumerate(self._names)}
 
     cdef Binding bind(self, list values):
         cdef Binding binding = Binding.__new__(Binding)
@@ -61,7 +61,7 @@ cdef class Binder:
                 arrays.append(value)
                 are_arrays |= 1 << place
         if are_arrays not in self.variants:
-            self.variants[are_arrays] = self.definition.activation(are_arrays)
+            self.variants[are_arrays] = self._definition.activation(are_arrays)
         binding.activation, binding.arrays = self.variants[are_arrays], tuple(arrays)
         binding.formula, binding.values = self, values
         return binding
@@ -79,7 +79,7 @@ cdef class Binder:
             return False
         if hasattr(value, "__cuda_array_interface__"):
             return False
-        name, formula = self.names[place], self.definition.name
+        name, formula = self._names[place], self._definition.name
         if value is MISSING:
             raise TypeError(f"{formula} has no value for {name!r}; pass {formula}({name}=...)")
         raise TypeError(
@@ -90,9 +90,9 @@ cdef class Binder:
 def bind(Binder formula, tuple values, dict by_name, /):
     """Return the formula with these values, and with its defaults for the rest."""
     cdef Py_ssize_t place, given = len(values)
-    if given > len(formula.names):
+    if given > len(formula._names):
         raise TypeError(f"{formula!r} was given {given} values; pass one for each parameter")
-    cdef list everything = [*values, *formula.defaults[given:]]
+    cdef list everything = [*values, *formula._defaults[given:]]
     for name, value in by_name.items():
         place = formula.places.get(name, -1)
         if place < given:
@@ -118,7 +118,7 @@ cpdef Binding binding_of(argument):
             named[argument] = built_in_binding(argument)
         return named[argument]
     if isinstance(argument, Binder):
-        return (<Binder>argument).bind(list((<Binder>argument).defaults))
+        return (<Binder>argument).bind(list((<Binder>argument)._defaults))
     if type(argument) is PendingBinding:
         return bind(argument.formula, tuple(argument.values), {})
     return built_in_binding(argument)

@@ -20,10 +20,10 @@ class Formula(Binder):
         return bind(self, values, by_name)  # in Python, so that torch.compile can trace it
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restored_formula, (self.definition.as_record(),)
+        return restored_formula, (self._definition.as_record(),)
 
     def __repr__(self) -> str:
-        return f"<formula {self.definition.name}({', '.join(self.names)})>"
+        return f"<formula {self._definition.name}({', '.join(self._names)})>"
 
 
 ActivationArgument: TypeAlias = str | tuple[str, float] | Formula | Binding | None

@@ -17,7 +17,7 @@ from fuselt._api import quantized
 from fuselt._dispatch.dispatcher import dispatcher_for
 from fuselt._dtypes import BFLOAT16, FLOAT8S
 from fuselt._errors import suggest
-from fuselt._operations.checks import parse_dtype
+from fuselt._operations.checks import is_from_torch, parse_dtype
 from fuselt._operations.linear import Layer
 from fuselt._operations.matmul import Matmul
 from fuselt._operations.quantized_linear import QuantizedLayer
@@ -48,8 +48,8 @@ cdef inline bint is_quantized(operand) noexcept:
 cdef object dtype_of(argument):
     if argument is None:
         return None
-    if not isinstance(argument, (str, type)) and type(argument).__module__ != "torch":
-        return parse_dtype("out_dtype", argument)
+    if not (isinstance(argument, (str, type)) or is_from_torch(argument)):
+        return parse_dtype("out_dtype", argument)  # it may be unhashable, or equal another type's
     if argument not in dtypes:
         dtypes[argument] = parse_dtype("out_dtype", argument)
     return dtypes[argument]

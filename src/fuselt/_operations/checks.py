@@ -25,9 +25,14 @@ _FLOATING = "float16, bfloat16, float32 or float64"
 _MOST_ENUMERATED = 1 << 24
 
 
+def is_from_torch(value: Any) -> bool:
+    """Say whether a value may be one of PyTorch's dtypes, without importing that."""
+    return type(value).__module__ == "torch"
+
+
 def without_torch(value: Any) -> Any:
     """Return the name of one of PyTorch's dtypes, which NumPy knows too; else the value."""
-    return str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
+    return str(value).removeprefix("torch.") if is_from_torch(value) else value
 
 
 def parse_dtype(name: str, value: Any) -> DType:

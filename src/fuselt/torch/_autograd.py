@@ -6,14 +6,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fuselt._api.bindings import binding_of
+from fuselt._api.bindings import Binding
 from fuselt._api.formulas import ActivationArgument
 from fuselt._settings import current_settings
 from fuselt.torch import _layer, _operators
 
 
 class Layer(torch.autograd.Function):
-    """`apply(x, weight, bias, residual, activation)`. The gradients use this call's options."""
+    """`apply` takes what `forward` does after `ctx`. The gradients use that call's options."""
 
     @staticmethod
     def forward(
@@ -23,13 +23,13 @@ class Layer(torch.autograd.Function):
         bias: Tensor | None,
         residual: Tensor | None,
         activation: ActivationArgument,
+        binding: Binding,
     ) -> tuple[Tensor, Tensor | None]:
         """Return the result and, if the weight is frozen, a stand-in for `x` that has no memory.
 
         The stand-in is an output so that a second derivative by `x` still meets its refusal.
         """
-        ctx.settings, ctx.activation = current_settings(), activation
-        ctx.binding = binding = binding_of(activation)
+        ctx.settings, ctx.activation, ctx.binding = current_settings(), activation, binding
         y, saved = _layer.forward(ctx.settings, binding, x, weight, bias, residual, saves=True)
         stand_in = None
         if not weight.requires_grad:
@@ -42,7 +42,7 @@ class Layer(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         """Return the gradients. Autograd itself sums that of a broadcast residual."""
         if dy is None:
-            return (None,) * 5
+            return (None,) * 6
         # The formula's arrays are among them only so that autograd sees if they have changed.
         operands: Any = (ctx.needs_input_grad[:3], dy, *ctx.saved_tensors[:4])
         if type(dy) is not Tensor or dy._is_zerotensor():  # only an operator gets its memory
@@ -50,7 +50,7 @@ class Layer(torch.autograd.Function):
         else:
             compute: Any = _Gradients.apply if torch.is_grad_enabled() else _layer.backward
             gradients = compute(ctx.settings, ctx.binding, *operands)
-        return (*gradients, dy if ctx.needs_input_grad[3] else None, None)
+        return (*gradients, dy if ctx.needs_input_grad[3] else None, None, None)
 
 
 # `Layer.apply` without its Python wrapper, which only serves the transforms that `linear` refuses.

@@ -43,11 +43,25 @@ def _allocate(shape: tuple[int, ...], dtype: DType) -> tuple[Tensor, int]:
     return tensor, tensor.data_ptr()
 
 
-def dispatcher_of(binding: Binding, *, saves: bool) -> Dispatcher:
+def forward_dispatcher(binding: Binding, *, saves: bool) -> Dispatcher:
     """Return that of a forward pass, which `saves` what a backward pass needs or does not."""
     if saves:
         return dispatcher_for(Forward, binding.activation)
     return dispatcher_for(Layer, binding.activation, None, False)
+
+
+def backward_dispatcher(binding: Binding, needs: Sequence[bool], bias: Tensor | None) -> Dispatcher:
+    """Return that of the gradients that it `needs`, of `x`, the weight and the bias."""
+    form = (bias.ndim, bias.dtype) if bias is not None and needs[2] else ()
+    return _backward_dispatcher(binding.activation, needs[0], needs[1], *form)
+
+
+@cache
+def _backward_dispatcher(
+    activation: Activation, needs_x: bool, needs_weight: bool, *bias: Any
+) -> Dispatcher:
+    form = BiasForm(bias[0], numpy_type(bias[1])) if bias else None
+    return dispatcher_for(Backward, activation, needs_x, needs_weight, form)
 
 
 def run(
@@ -63,28 +77,3 @@ def run(
         return dispatcher(settings, explains, _allocate, **values)
     with torch.cuda.device(device):
         return dispatcher(settings, explains, _allocate, **values)
-
-
-@cache
-def _backward_dispatcher(
-    activation: Activation, needs_x: bool, needs_weight: bool, *bias: Any
-) -> Dispatcher:
-    form = BiasForm(bias[0], numpy_type(bias[1])) if bias else None
-    return dispatcher_for(Backward, activation, needs_x, needs_weight, form)
-
-
-def backward(
-    settings: Settings,
-    binding: Binding,
-    needs: Sequence[bool],
-    dy: Tensor,
-    saved: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-) -> tuple[Tensor | None, ...]:
-    """Return the gradients of `x`, the weight and the bias that it `needs`."""
-    form = (bias.ndim, bias.dtype) if bias is not None and needs[2] else ()
-    dispatcher = _backward_dispatcher(binding.activation, needs[0], needs[1], *form)
-    values = {"dy": dy, "saved": saved, "x": x, "weight": weight, "param_scale": 1.0}
-    return tuple(run(dispatcher, settings, values | binding.by_name()).values())

@@ -57,7 +57,8 @@ def linear(
         Added after the activation. It broadcasts to the result, and promotes its type as `+` would.
     """
     is_compiling = torch.compiler.is_compiling()
-    arrays = _operators.arrays_of(activation) if is_compiling else binding_of(activation).arrays
+    binding = None if is_compiling else binding_of(activation)  # the compiler cannot trace Cython
+    arrays = _operators.arrays_of(activation) if binding is None else binding.arrays
     is_plain, needs_graph = _inspect(x, weight, bias, residual, arrays)
     x, weight, bias = _autocast(x, weight, bias)
     if residual is not None and residual.dtype != x.dtype:
@@ -69,13 +70,12 @@ def linear(
             "fuselt has no rules for torch.func's transforms; pass the batch in x's leading axes "
             "and use torch.autograd.grad, or use torch.nn.functional"
         )
-    if is_compiling or not is_plain or _is_intercepted():
+    if binding is None or not is_plain or _is_intercepted():
         # torch.jit.trace requires the same graph again under no_grad.
         saves = needs_graph and (is_compiling or not torch._C._is_tracing())
         return _operators.linear(x, weight, bias, residual, activation, saves)
     if needs_graph:
-        return _autograd.apply(x, weight, bias, residual, activation)[0]
-    binding = binding_of(activation)
+        return _autograd.apply(x, weight, bias, residual, activation, binding)[0]
     return _layer.forward(current_settings(), binding, x, weight, bias, residual, saves=False)[0]
 
 
@@ -129,7 +129,7 @@ def plan_linear(
     fused = residual if residual is not None and residual.dtype == x.dtype else None
     values = _layer.values_of(binding, x, weight, bias, fused)
     _layer.check_places(values)
-    dispatcher = _cuda.dispatcher_of(binding, saves=saves)
+    dispatcher = _cuda.forward_dispatcher(binding, saves=saves)
     if x.is_cuda:
         return _cuda.run(dispatcher, None, values, explains=True)
     _layer.check_as_on_gpu(dispatcher, values)

@@ -69,7 +69,7 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the result and, if it `saves`, what `backward` needs of `z`."""
     values = values_of(binding, x, weight, bias, residual)
-    dispatcher = _cuda.dispatcher_of(binding, saves=saves)
+    dispatcher = _cuda.forward_dispatcher(binding, saves=saves)
     if x.is_cuda:
         try:
             outputs = _cuda.run(dispatcher, settings, values)
@@ -94,7 +94,9 @@ def backward(
     bias: Tensor | None,
 ) -> Gradients:
     """Return the gradients that it `needs`, and None for the others."""
-    if x.is_cuda:
-        dy = dy.resolve_neg() if dy.is_neg() else dy
-        return _cuda.backward(settings, binding, needs, dy, saved, x, weight, bias)
-    return _plain.backward(binding, needs, dy, saved, x, weight, bias)
+    if not x.is_cuda:
+        return _plain.backward(binding, needs, dy, saved, (x, weight, bias))
+    dy = dy.resolve_neg() if dy.is_neg() else dy
+    values = {"dy": dy, "saved": saved, "x": x, "weight": weight, "param_scale": 1.0}
+    dispatcher = _cuda.backward_dispatcher(binding, needs, bias)
+    return tuple(_cuda.run(dispatcher, settings, values | binding.by_name()).values())

@@ -23,8 +23,8 @@ from fuselt.torch import _layer
 
 @torch.compiler.substitute_in_graph(bind, skip_signature_check=True)
 def _traceable_bind(formula: Any, values: tuple[Any, ...], by_name: dict[str, Any]) -> Any:
-    names, defaults = formula.names[len(values) :], formula.defaults[len(values) :]
-    if len(values) > len(formula.names) or any(name not in names for name in by_name):
+    names, defaults = formula._names[len(values) :], formula._defaults[len(values) :]
+    if len(values) > len(formula._names) or any(name not in names for name in by_name):
         raise TypeError("a formula takes one value for each of its parameters")
     rest = [by_name.get(name, default) for name, default in zip(names, defaults, strict=True)]
     return PendingBinding(formula, [*values, *rest])
@@ -32,7 +32,7 @@ def _traceable_bind(formula: Any, values: tuple[Any, ...], by_name: dict[str, An
 
 def _formula_and_values(activation: ActivationArgument) -> tuple[Any, list[Any]]:
     if isinstance(activation, Formula):
-        return activation, [*activation.defaults]
+        return activation, [*activation._defaults]
     if isinstance(activation, (Binding, PendingBinding)):
         return activation.formula, activation.values
     return None, []

@@ -79,11 +79,10 @@ def backward(
     needs: Sequence[bool],
     dy: Tensor,
     saved: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    operands: tuple[Tensor, Tensor, Tensor | None],
 ) -> tuple[Tensor | None, ...]:
-    """Return the gradients of `x`, the weight and the bias that it `needs`."""
+    """Return the gradients that it `needs` of the `operands`: `x`, the weight and the bias."""
+    x, weight, _ = operands
     m = _TorchMath(torch.promote_types(x.dtype, weight.dtype), x.device)
     dz, rows = m.number(dy), math.prod(x.shape[:-1])
     if saved is not None:
@@ -99,5 +98,5 @@ def backward(
     with torch.autocast("cpu", enabled=False):
         return tuple(
             formula().to(like.dtype).reshape(like.shape) if need and like is not None else None
-            for formula, like, need in zip(formulas, (x, weight, bias), needs, strict=True)
+            for formula, like, need in zip(formulas, operands, needs, strict=True)
         )
