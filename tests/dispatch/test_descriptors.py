@@ -103,7 +103,7 @@ def test_fast_accumulation(queries, launched, fast):
         from_codes(GPU, integers((rows, 64), float32, rows), 0.5, E4M3, bfloat16)
         for rows in (32, 48)
     )
-    with fuselt.options(backend="cublaslt", fp8_fast_accumulation=fast):
+    with fuselt.options(fp8_fast_accumulation=fast):
         assert_within(fuselt.linear(x, weight), expect_quantized(x, weight))
     assert queries[0].descriptor.fast_accum == launched[-1].operation.fast_accum == fast
 

@@ -40,6 +40,7 @@ def library_first(monkeypatch):
     """Send every product to the library, wherever the backends before it draw their lines."""
     for backend in itertools.takewhile(lambda each: each.name != "cublaslt", BACKENDS):
         monkeypatch.setattr(type(backend), "propose", lambda *_: None)
+        monkeypatch.setattr(type(backend), "emit_quantized", lambda *_: False)
 
 
 @pytest.fixture
