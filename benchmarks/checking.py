@@ -25,7 +25,6 @@ _FUNCTIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
     "mish": lambda z: z * np.tanh(np.logaddexp(0, z)),
     "leaky_relu": lambda z: np.where(z > 0, z, 0.01 * z),
 }
-_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
 def sample(extent: int, count: int) -> np.ndarray:
@@ -62,15 +61,12 @@ class Forward:
             offset = 0.0 if bias is None else bias.get()[columns].astype(np.float64)
             return inputs @ rows_of(weight, columns).T + offset
 
-        self.expected = _FUNCTIONS[_GATES.get(activation, activation)](product(self.columns))
+        self.expected = _FUNCTIONS[GATED.get(activation, activation)](product(self.columns))
         if activation in GATED:
             self.expected *= product(self.columns + width)
 
     def error(self, result: Any) -> float:
-        """Return the result's relative error. It is spoilt afterwards.
-
-        Otherwise its memory, recycled, would hand the right answer to the next contender.
-        """
+        """Return the result's relative error. It is poisoned afterwards."""
         y = data.to_cupy(result)
         if y.shape != self.shape:
             raise ValueError(f"the result has shape {y.shape}, not {self.shape}")

@@ -11,7 +11,7 @@ import cupy
 
 import fuselt
 from benchmarks import checking, data, timing
-from benchmarks.problems import GATED, Shape
+from benchmarks.problems import Shape
 from benchmarks.run import Run, parser, under
 
 BACKENDS = ("auto", "cublaslt", "hopper")
@@ -40,8 +40,8 @@ def measure(run: Run, shape: Shape) -> dict[str, Any]:
     weights = timing.weights_for(shape.m, weight)
     if shape.group == "transposed weight":
         weights = [each.reshape(shape.k, shape.n).T for each in weights]
-    width = shape.n // 2 if shape.activation in GATED else shape.n
-    residual = cupy.zeros((shape.m, width), shape.dtype) if shape.group == "residual" else None
+    has_residual = shape.group == "residual"
+    residual = cupy.zeros((shape.m, shape.width), shape.dtype) if has_residual else None
     layer = partial(fuselt.linear, x, bias=bias, activation=shape.activation, residual=residual)
     builders = {
         f"fuselt {backend}": partial(under, {"backend": backend}, timing.rotate(layer, weights))
@@ -58,7 +58,7 @@ def measure(run: Run, shape: Shape) -> dict[str, Any]:
 def main() -> int:
     cli = parser(__doc__)
     cli.add_argument("--layers", type=int, default=250)
-    cli.add_argument("--seed", type=int, default=0)
+    cli.add_argument("--seed", type=int, default=1)
     arguments = cli.parse_args()
     run, random = Run("choices", arguments), Random(arguments.seed)
     rows = run.record["layers"] = []

@@ -51,7 +51,10 @@ def copy(array: cupy.ndarray) -> cupy.ndarray:
 
 
 def poison(array: cupy.ndarray) -> None:
-    """Fill a dense array with NaN, which all ones is in every float type."""
+    """Fill a dense array with ones, which are NaN in every float type.
+
+    Otherwise a result's memory, recycled, would hand the right answer to the next contender.
+    """
     array.data.memset_async(0xFF, array.nbytes)
 
 

@@ -69,7 +69,8 @@ def error_of(work: Work, operands: list[cupy.ndarray], result: Any) -> float:
     rows = slice(None, None, len(operands[0]) // CHECKED_ROWS)
     x, y, xx, yy = operands
     x, y, xx, yy = (each.get().astype(np.float64) for each in (x[rows], y, xx[rows], yy))
-    found = data.to_cupy(result)[rows].get()
+    found = (result := data.to_cupy(result))[rows].get()
+    data.poison(result)
     if work is not ARGMIN:
         return float(np.abs(found - work.plain(np, x, y, xx, yy)).max())
     distances = yy - 2 * x @ y.T

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import cupy
@@ -67,24 +68,37 @@ def torch_activation(name: str | None) -> Callable[[Any], Any]:
         first, second = z.chunk(2, dim=-1)
         return gate(first) * second
 
-    special = {
-        None: lambda z: z,
-        "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
-        "swiglu": lambda z: gated(functional.silu, z),
-        "geglu": lambda z: gated(functional.gelu, z),
-        "geglu_tanh": lambda z: gated(special["gelu_tanh"], z),
-    }
-    return special[name] if name in special else getattr(functional, name)
+    if name in GATED:
+        return partial(gated, torch_activation(GATED[name]))
+    special = {None: lambda z: z, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
+    return special.get(name) or getattr(functional, name)
+
+
+def torch_in_place(name: str | None) -> Callable[[Any], Any]:
+    """Return an activation with no gate, which overwrites its argument and so spares the cache."""
+    aten = device.load_torch().ops.aten
+    special = {None: lambda z: z, "gelu_tanh": partial(aten.gelu_, approximate="tanh")}
+    return special.get(name) or getattr(aten, f"{name}_")
 
 
 def torch_spellings(activation: str | None) -> dict[str, Layer]:
     """PyTorch's eager spellings. Which is fastest depends on the shape."""
     torch = device.load_torch()
-    function = torch_activation(activation)
+    linear, function = torch.nn.functional.linear, torch_activation(activation)
+    in_place = torch_in_place(GATED.get(activation, activation))
+
+    def two_products(x: Any, w: Any, b: Any) -> Any:
+        gate, up = map(partial(linear, x), w.chunk(2), b.chunk(2))
+        return in_place(gate).mul_(up)
+
     spellings: dict[str, Layer] = {
-        "torch linear": lambda x, w, b: function(torch.nn.functional.linear(x, w, b)),
+        "torch linear": lambda x, w, b: function(linear(x, w, b)),
         "torch mm": lambda x, w, b: function(torch.mm(x, w.t()) + b),
     }
+    if activation in GATED:
+        spellings["torch two products"] = two_products
+    elif activation:
+        spellings["torch in place"] = lambda x, w, b: in_place(linear(x, w, b))
     if activation in ("relu", "gelu_tanh"):
         use_gelu = activation == "gelu_tanh"
         spellings["torch fused"] = lambda x, w, b: torch._addmm_activation(

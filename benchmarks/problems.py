@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
-GATED = ("swiglu", "geglu", "geglu_tanh")
+GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}  # with their gates
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "mish", "leaky_relu", *GATED)
 
 

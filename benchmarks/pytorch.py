@@ -111,12 +111,13 @@ def main() -> int:
     run.record["steps"] = {}
     calls: Samples = {}
     steps: dict[int, Samples] = {rows: {} for rows in STEPS}
-    if run.has_torch():
-        with run.attempt("per call"):
-            calls = per_call(run)
-        for rows, (count, _) in STEPS.items():
-            with run.attempt(f"step, {rows} rows"):
-                steps[rows] = training_step(run, rows, count)
+    if not run.has_torch():
+        return run.finish() or 1
+    with run.attempt("per call"):
+        calls = per_call(run)
+    for rows, (count, _) in STEPS.items():
+        with run.attempt(f"step, {rows} rows"):
+            steps[rows] = training_step(run, rows, count)
     run.record["over_arrays"] = over = {
         name: paired(calls, name, sub, ARRAYS) for name in (TENSORS, TWO_STREAMS)
     }

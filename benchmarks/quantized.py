@@ -2,8 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 
 import fuselt
 from benchmarks import data, device, timing
-from benchmarks.run import Run, parser, ratio
+from benchmarks.run import Run, in_parallel, parser, ratio
 
 FP8, DTYPE = "float8_e4m3fn", "bfloat16"
 LAYERS = [(4096, 4096), (4096, 14336), (14336, 4096)]  # K and N
@@ -44,7 +43,8 @@ def _wide(array: Any) -> np.ndarray:
 
 def _error(expected: np.ndarray, result: Any) -> float:
     rows, columns = expected.shape
-    found = _wide(data.to_cupy(result)[:rows])[:, :columns]
+    found = _wide((result := data.to_cupy(result))[:rows])[:, :columns]
+    data.poison(result)
     return float(np.abs(found - expected).max() / np.abs(expected).max())
 
 
@@ -57,18 +57,10 @@ def layers_of(mode: Mode, weight: cupy.ndarray) -> list[fuselt.Linear]:
     return [fuselt.Linear(stored, quantize_input=mode.quantize_input) for _ in range(count)]
 
 
-def _in_parallel(calls: Iterable[Callable[[], Any]]) -> None:
-    """Make each call once on several cores, since compiling would else be most of the run."""
-    device.stream().synchronize()
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda call: call().shape, calls))
-    cupy.cuda.Device().synchronize()
-
-
 def measure_layer(run: Run, k: int, n: int, row_counts: list[int]) -> Iterable[dict[str, Any]]:
     x, weight, _ = data.operands(max(row_counts), k, n, DTYPE)
     layers = {name: layers_of(mode, weight) for name, mode in MODES.items()}
-    _in_parallel(partial(each[0], x[:rows]) for each in layers.values() for rows in row_counts)
+    in_parallel(partial(each[0], x[:rows]) for each in layers.values() for rows in row_counts)
     expected = {}
     for name, mode in MODES.items():
         a, b = x[:CHECKED], weight[:CHECKED]
@@ -139,11 +131,12 @@ def main() -> int:
     cli.add_argument("--rows", type=int, nargs="+", default=ROWS, help="the row counts")
     cli.add_argument("--layer", type=int, nargs=2, action="append", metavar=("K", "N"))
     arguments = cli.parse_args()
-    run, cases = Run("quantized", arguments), []
+    run = Run("quantized", arguments)
+    run.record["cases"] = cases = []
     with run.attempt("layers"):
         for k, n in arguments.layer or LAYERS:
             cases += measure_layer(run, k, n, arguments.rows)
-        run.record["cases"], run.record["speeds"] = cases, speeds_of(cases)
+        run.record["speeds"] = speeds_of(cases)
         add_bars(run, run.record["speeds"])
     if run.has_torch():
         with run.attempt("blocks"):

@@ -8,7 +8,8 @@ import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,19 @@ def under(options: Mapping[str, Any], call: timing.Call) -> timing.Call:
             return call()
 
     return scoped
+
+
+def in_parallel(calls: Iterable[timing.Call]) -> None:
+    """Make each call once on several cores, since compiling would else be most of a run."""
+
+    def make(call: timing.Call) -> None:
+        call()  # and drop its result at once
+
+    pending = list(calls)
+    device.stream().synchronize()  # the other threads are not on this stream
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(make, pending))
+    cupy.cuda.Device().synchronize()
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:

@@ -3,14 +3,14 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cupy
 
 from benchmarks import device
-from benchmarks.broad import POOL_BYTES, operands_of, with_fuselt, with_torch
 from benchmarks.calls import Call, Layout, dense
+from benchmarks.contenders import POOL_BYTES, checked, operands_of, with_fuselt, with_torch
 from benchmarks.run import Run, parser
 
 CACHE = 4096  # the room for keys or values
@@ -20,7 +20,7 @@ class Sweep(NamedTuple):
     """One call at each of the sizes. Only the last of the passes is timed."""
 
     operands: Callable[[int], dict[str, Layout]]
-    sizes: Iterable[int] = range(1000, 1500)
+    sizes: Sequence[int] = range(1000, 1500)
     passes: int = 1
 
 
@@ -87,6 +87,8 @@ def main() -> int:
         for name, sweep in SWEEPS.items():
             with run.attempt(name):
                 rows[f"{dtype} {name}"] = measure(sweep, dtype)
+                # Afterwards, since a check would have made the size an old one.
+                checked(run, Call(name, dtype, sweep.operands(sweep.sizes[-1])))
     speeds = [row["torch"] / row["fuselt"] for row in rows.values()]
     run.bar("the worst median, against PyTorch", min(speeds, default=None), least=1)
     return run.finish()

@@ -187,13 +187,15 @@ def main():
     print(f"A verdict at 4096 cubed: {times[0]:.1f} ms for the first,", end=" ")
     print(f"median {statistics.median(times):.1f}, most {max(times):.1f}")
     print("algorithm: unfaithful at full size / all, by verdict")
-    for identifier in sorted({outcome[0] for outcome in counts}):
+    for identifier in [*sorted({outcome[0] for outcome in counts}), "all"]:
+        own = Counter()
+        for (algorithm, *outcome), count in counts.items():
+            own[*outcome] += count * (identifier in (algorithm, "all"))
         cells = (
-            f"{verdict} {unfaithful}/{unfaithful + counts[identifier, verdict, True]}"
+            f"{verdict} {own[verdict, False]}/{own[verdict, False] + own[verdict, True]}"
             for verdict in ("trusted", "refused", "untried")
-            for unfaithful in [counts[identifier, verdict, False]]
         )
-        print(f"{identifier:4}: {'  '.join(cells)}")
+        print(f"{identifier:>4}: {'  '.join(cells)}")
     return any(outcome[1:] == ("trusted", False) for outcome in counts)
 
 

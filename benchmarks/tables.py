@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 Record = dict[str, Any]
+SLOWER = 1.15  # times a peer's time, past which a call counts as slower
 VARIANTS = {
     "fuselt": "installed",
     "fuselt Linear": "Linear",
@@ -203,11 +204,12 @@ def choices(record: Record) -> Iterator[Table]:
 
 def broad(record: Record) -> Iterator[Table]:
     rows = sorted(record.get("calls", ()), key=lambda row: row["speed"])
+    contenders = ("fuselt", "torch", "torch fused", "cupy")
 
     def spread(kind: str, speeds: list[float]) -> list[str]:
         low, *_, high = statistics.quantiles(speeds * 2, n=10, method="inclusive")
         figures = statistics.geometric_mean(speeds), speeds[0], low, statistics.median(speeds), high
-        slower = sum(speed < 1 / 1.15 for speed in speeds)
+        slower = sum(speed < 1 / SLOWER for speed in speeds)
         return [kind, str(len(speeds)), *(cell(each, ".2f") for each in figures), str(slower)]
 
     kinds = {"all": [row["speed"] for row in rows]} if rows else {}
@@ -220,12 +222,12 @@ def broad(record: Record) -> Iterator[Table]:
     )
     yield Table(
         "The worst calls, us (' marks a view that is not C-contiguous)",
-        ["call", "plan", "fuselt", "torch", "cupy"],
+        ["call", "plan", *contenders],
         [
             [
                 row["call"],
                 row["plan"],
-                *(cell(row["us"].get(n)) for n in ("fuselt", "torch", "cupy")),
+                *(cell(row["us"].get(n)) for n in contenders),
             ]
             for row in rows[:30]
         ],
