@@ -1,20 +1,15 @@
 """A BERT sentence encoder whose linear layers are fuselt's, or any others that it is given."""
 
-import argparse
-import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from _common import to_host, xp
-from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from _hub import Model
 
 import fuselt
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-FILES = ("config.json", "tokenizer.json", "model.safetensors")
 QUERY = "How can I make matrix multiplication faster on a graphics card?"
 SENTENCES = (
     "The bread needs another hour to rise before it goes in the oven.",
@@ -25,37 +20,6 @@ SENTENCES = (
     "The determinant of a square matrix is zero when it has no inverse.",
     "Our train was late, so we missed the first act of the play.",
 )
-
-
-class Model(NamedTuple):
-    config: dict[str, Any]
-    tokenizer: Any
-    weights: dict[str, np.ndarray]
-
-
-def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model",
-        default=MODEL,
-        help=f"a name on the Hugging Face Hub, or a folder with {', '.join(FILES)}",
-    )
-
-
-def load(name: str) -> Model:
-    """Read the model from a folder, or download it. Weights become float32."""
-    if Path(name).is_dir():
-        paths = [Path(name, file) for file in FILES]
-    else:
-        from huggingface_hub import hf_hub_download
-
-        paths = [Path(hf_hub_download(name, file)) for file in FILES]
-    config, vocabulary, weights = paths
-    tokenizer = Tokenizer.from_file(str(vocabulary))
-    return Model(
-        json.loads(config.read_text()),
-        tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer,  # from version 1.0
-        {key: value.astype(np.float32) for key, value in load_file(weights).items()},
-    )
 
 
 def tokenize(model: Model, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:

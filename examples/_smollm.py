@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from _common import ON_GPU, to_host, xp
-from _minilm import Model
+from _hub import Model
 from _smollm_kernels import OnGpu, OnHost, Sizes
 from numpy.typing import DTypeLike
 

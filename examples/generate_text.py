@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from _common import ON_GPU, say_where
-from _minilm import FILES, load
+from _hub import add_model_argument, load
 from _smollm import MODEL, LanguageModel
 from ml_dtypes import bfloat16
 
@@ -50,11 +50,7 @@ def perplexity(model: LanguageModel, tokens: Sequence[int]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model",
-        default=MODEL,
-        help=f"a name on the Hugging Face Hub, or a folder with {', '.join(FILES)}",
-    )
+    add_model_argument(parser, MODEL)
     parser.add_argument("--prompt", default=QUESTION, help="what to ask the model")
     arguments = parser.parse_args()
     checkpoint = load(arguments.model)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import _common as common
+import _hub as hub
 import _minilm as minilm
 import numpy as np
 from _common import ON_GPU, xp
@@ -75,10 +76,10 @@ def chart(results: dict[str, tuple[float, float, float]], title: str) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    minilm.add_model_argument(parser)
+    hub.add_model_argument(parser, minilm.MODEL)
     common.add_out_argument(parser)
     arguments = parser.parse_args()
-    model = minilm.load(arguments.model)
+    model = hub.load(arguments.model)
     common.say_where()
 
     m, k, n = (4096, 4096, 4096) if ON_GPU else (128, 256, 256)

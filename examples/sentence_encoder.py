@@ -4,6 +4,7 @@ import argparse
 from functools import partial
 from typing import Any
 
+import _hub as hub
 import _minilm as minilm
 import numpy as np
 from _common import ON_GPU, microseconds, say_where, to_host
@@ -24,8 +25,8 @@ def plain_cupy_layer(weight: Any, bias: Any, activation: str | None = None) -> A
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    minilm.add_model_argument(parser)
-    model = minilm.load(parser.parse_args().model)
+    hub.add_model_argument(parser, minilm.MODEL)
+    model = hub.load(parser.parse_args().model)
     say_where()
 
     ids, mask = minilm.tokenize(model, [minilm.QUERY, *minilm.SENTENCES])

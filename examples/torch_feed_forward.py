@@ -4,6 +4,7 @@ import argparse
 import copy
 from functools import partial
 
+import _hub as hub
 import _minilm as minilm
 import numpy as np
 import torch
@@ -50,7 +51,7 @@ def error(result: torch.Tensor, exact: torch.Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    minilm.add_model_argument(parser)
+    hub.add_model_argument(parser, minilm.MODEL)
     name = parser.parse_args().model
     if ON_GPU and torch.cuda.is_available():
         print("Running on the GPU, in bfloat16.")
@@ -65,7 +66,7 @@ def main() -> None:
 
     # The same sentences in different orders are equally long, so they need no padding.
     passages = [" ".join(np.roll(minilm.SENTENCES, turn)) for turn in range(texts)]
-    ids = torch.tensor(minilm.tokenize(minilm.load(name), passages)[0], device=device)
+    ids = torch.tensor(minilm.tokenize(hub.load(name), passages)[0], device=device)
     batch = ids.repeat(copies, 1)
 
     exact = results(copy.deepcopy(original).double(), ids)  # copies do not change a mean loss

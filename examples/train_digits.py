@@ -1,4 +1,7 @@
-"""Train an MLP on scikit-learn's digits with linear_vjp, in float32 and in mixed precision."""
+"""Train an MLP on scikit-learn's digits with linear_vjp, in float32 and in mixed precision.
+
+The digits are by E. Alpaydin and C. Kaynak (1998), under CC BY 4.0; kmeans.py has the links.
+"""
 
 import argparse
 from itertools import pairwise

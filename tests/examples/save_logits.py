@@ -12,7 +12,7 @@ import numpy as np
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[2] / "examples"))
 
 from _common import ON_GPU, say_where, to_host
-from _minilm import load
+from _hub import load
 from _smollm import MODEL, LanguageModel
 from generate_text import TEXT
 
