@@ -2,26 +2,19 @@
 
 import ctypes
 import os
-import shlex
-import subprocess
 from pathlib import Path
 
 import cupy
 import pytest
 from cuda import pathfinder
 
-from fuselt import LibraryNotFoundError, _libraries, lt
+from fuselt import LibraryNotFoundError, lt
+from fuselt._libraries import installation, loading
 from support import run_python, run_threads
+from support.processes import build_library
 
-MAJOR = _libraries.cuda_major()
+MAJOR = installation.cuda_major()
 OTHER_MAJOR = 12 if MAJOR == 13 else 13
-
-
-def build_library(path, source="int unused;"):
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    flags = ["-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-x", "c", "-", "-o", path]
-    subprocess.run([*compiler, *flags], input=source, text=True, check=True)
-    return path
 
 
 @pytest.fixture
@@ -33,7 +26,7 @@ def other_cublaslt(tmp_path):
 
 @pytest.fixture
 def nothing_loaded(monkeypatch):
-    monkeypatch.setattr(_libraries, "_loaded", {})
+    monkeypatch.setattr(loading, "_loaded", {})
 
 
 def make_pathfinder_find(monkeypatch, path):
@@ -46,22 +39,22 @@ def make_pathfinder_find(monkeypatch, path):
     [("cublasLt", "cublasLtMatmul"), ("cublas", "cublasGemmEx_64"), ("nvrtc", "nvrtcVersion")],
 )
 def test_each_library_loads_once_for_all_threads(nothing_loaded, name, symbol):
-    library, *others = run_threads(4, lambda _: _libraries.load(name))
+    library, *others = run_threads(4, lambda _: loading.load(name))
     assert all(other is library for other in others)
     assert f"lib{name}.so.{MAJOR}" in Path(library.path).name
     assert hasattr(ctypes.CDLL(library.path, handle=library.handle), symbol)
 
 
 def test_cublas_is_from_the_folder_of_cublaslt():
-    folders = {Path(_libraries.load(name).path).parent for name in ("cublas", "cublasLt")}
+    folders = {Path(loading.load(name).path).parent for name in ("cublas", "cublasLt")}
     assert len(folders) == 1
     assert lt.version()[0] == MAJOR
-    assert lt.version() >= _libraries.OLDEST_CUBLAS
+    assert lt.version() >= loading.OLDEST_CUBLAS
 
 
 def test_a_misspelt_library():
     with pytest.raises(ValueError, match="did you mean 'nvrtc'"):
-        _libraries.load("nvrct")
+        loading.load("nvrct")
 
 
 def test_importing_touches_neither_cupy_nor_cuda():
@@ -95,8 +88,9 @@ def test_mixed_install_uses_the_matching_library(other_cublaslt):
         ctypes.CDLL("{other_cublaslt}", mode=ctypes.RTLD_GLOBAL)
         print(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
 
-        from fuselt import _libraries, lt
-        print(lt.version()[0], lt.MatrixLayout(0, 2, 3, 4).cols, _libraries.load("cublas").path)
+        from fuselt import lt
+        from fuselt._libraries import loading
+        print(lt.version()[0], lt.MatrixLayout(0, 2, 3, 4).cols, loading.load("cublas").path)
     """)
     offered, major, cols, cublas = process.stdout.split()
     assert offered.endswith(f".so.{OTHER_MAJOR}")
@@ -110,8 +104,8 @@ def test_mixed_install_still_compiles(tmp_path):
         from ctypes import CDLL, byref, c_void_p
         CDLL("{other}")
 
-        from fuselt import _libraries
-        library, program = _libraries.load("nvrtc"), c_void_p()
+        from fuselt._libraries import loading
+        library, program = loading.load("nvrtc"), c_void_p()
         nvrtc = CDLL(library.path, handle=library.handle)
         nvrtc.nvrtcCreateProgram(byref(program), b"__global__ void f() {{}}", None, 0, None, None)
         print(library.path, nvrtc.nvrtcCompileProgram(program, 0, None))
@@ -121,18 +115,18 @@ def test_mixed_install_still_compiles(tmp_path):
 
 def test_mixed_install_with_no_match_names_both(nothing_loaded, monkeypatch, other_cublaslt):
     make_pathfinder_find(monkeypatch, other_cublaslt)
-    monkeypatch.setattr(_libraries, "_candidates", lambda *_: ["/nonexistent/libcublasLt.so"])
+    monkeypatch.setattr(loading, "_candidates", lambda *_: ["/nonexistent/libcublasLt.so"])
     with pytest.raises(LibraryNotFoundError) as caught:
-        _libraries.load("cublasLt")
+        loading.load("cublasLt")
     for part in (f"CUDA {MAJOR}", f"CUDA {OTHER_MAJOR}", str(other_cublaslt), f"[cu{MAJOR}]"):
         assert part in str(caught.value)
 
 
 def test_a_library_that_is_already_loaded_is_preferred(monkeypatch, other_cublaslt):
-    expected = _libraries.load("cublasLt")
-    monkeypatch.setattr(_libraries, "_loaded", {})
+    expected = loading.load("cublasLt")
+    monkeypatch.setattr(loading, "_loaded", {})
     make_pathfinder_find(monkeypatch, other_cublaslt)
-    found = _libraries.load("cublasLt")
+    found = loading.load("cublasLt")
     assert found.handle == expected.handle
     assert Path(found.path).samefile(expected.path)
 
@@ -143,27 +137,27 @@ def test_a_missing_library(nothing_loaded, monkeypatch):
 
     monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", find_nothing)
     with pytest.raises(LibraryNotFoundError, match=rf"libnvrtc.so.{MAJOR} .*nvidia-cuda-nvrtc"):
-        _libraries.load("nvrtc")
+        loading.load("nvrtc")
 
 
 def test_cublas_is_never_taken_from_another_folder(monkeypatch, tmp_path):
-    alone = _libraries.Library(str(tmp_path / f"libcublasLt.so.{MAJOR}"), 0)
-    monkeypatch.setattr(_libraries, "_loaded", {"cublasLt": alone})
+    alone = loading.Library(str(tmp_path / f"libcublasLt.so.{MAJOR}"), 0)
+    monkeypatch.setattr(loading, "_loaded", {"cublasLt": alone})
     with pytest.raises(LibraryNotFoundError, match="cuBLAS could not be loaded from beside"):
-        _libraries.load("cublas")
+        loading.load("cublas")
 
 
 def test_an_old_cublas_is_refused(nothing_loaded, monkeypatch, tmp_path):
     source = "unsigned long cublasLtGetVersion(void) { return 120803; }"
     make_pathfinder_find(monkeypatch, build_library(tmp_path / f"libold.so.{MAJOR}", source))
     with pytest.raises(LibraryNotFoundError, match=r"cuBLAS 12\.8\.3, and fuselt needs 12\.8\.4"):
-        _libraries.load("cublasLt")
+        loading.load("cublasLt")
 
 
 def test_an_old_cupy_is_refused(monkeypatch):
     monkeypatch.setattr(cupy, "__version__", "13.6.0")
     with pytest.raises(LibraryNotFoundError, match=r"CuPy 13\.6\.0 is too old"):
-        _libraries.cuda_major.__wrapped__()
+        installation.cuda_major.__wrapped__()
 
 
 @pytest.mark.parametrize(
@@ -184,7 +178,7 @@ def test_no_usable_gpu(monkeypatch, driver, devices, message):
     monkeypatch.setattr(cupy.cuda.runtime, "driverGetVersion", lambda: driver)
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", count_devices)
     with pytest.raises(LibraryNotFoundError, match=message):
-        _libraries.require_gpu.__wrapped__()
+        installation.require_gpu.__wrapped__()
 
 
 def test_handles_need_a_gpu():

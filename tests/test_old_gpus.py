@@ -1,7 +1,6 @@
 """Asking the driver for its GPUs, and sending those that CUDA 13 has dropped to CUDA 12."""
 
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import run_python
+from support.processes import build_library
 
 COMMON = Path(__file__).parents[1] / "scripts" / "common.sh"
 DRIVER = """
@@ -28,7 +28,8 @@ DRIVER = """
 CUPY = """
         import sys
         from unittest.mock import Mock
-        from fuselt import LibraryNotFoundError, _libraries
+        from fuselt import LibraryNotFoundError
+        from fuselt._libraries import installation
 
         cupy = sys.modules["cupy"] = Mock(__version__="14.2.0")
         cupy.cuda.driver.get_build_version.return_value = {build}
@@ -41,12 +42,12 @@ CUPY = """
             except LibraryNotFoundError as error:
                 print(error)
 
-        say(_libraries.require_gpu)
-        say(_libraries.install_hint)
+        say(installation.require_gpu)
+        say(installation.install_hint)
         cupy.__version__ = "13.6.0"
-        say(_libraries._import_cupy)
+        say(installation._import_cupy)
         sys.modules["cupy"] = None
-        say(_libraries._import_cupy)
+        say(installation._import_cupy)
 """
 
 
@@ -56,10 +57,8 @@ def fake_driver(tmp_path):
 
     def build(version, gpus):
         listed = ",".join(map(str, [*gpus, 0]))  # C has no empty arrays
-        flags = [f"-DVERSION={version}", f"-DGPUS={listed}", "-shared", "-fPIC", "-x", "c", "-"]
-        compiler = shlex.split(os.environ.get("CC", "cc"))
-        command = [*compiler, *flags, "-o", tmp_path / "libcuda.so.1"]
-        subprocess.run(command, input=DRIVER, text=True, check=True)
+        source = f"#define VERSION {version}\n#define GPUS {listed}\n{DRIVER}"
+        build_library(tmp_path / "libcuda.so.1", source)
         folders = filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")])
         return {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
 
@@ -106,7 +105,7 @@ def test_one_usable_gpu_is_enough(fake_driver, build, gpus):
 
 HAS_GPU = """
     import sys
-    from fuselt._libraries import has_gpu
+    from fuselt._libraries.installation import has_gpu
     print(has_gpu(), "cupy" in sys.modules)
 """
 

@@ -1,4 +1,4 @@
-"""Fused linear layers for CuPy."""
+"""Fused linear layers for CuPy and PyTorch."""
 
 from fuselt import lt
 from fuselt._api.explanation import Explanation, explain

@@ -181,6 +181,7 @@ def test_a_large_weight_is_dequantized_in_bands(backend, monkeypatch, activation
         backend, x, weight, integers((2600,), float16), activation=activation, residual=residual
     )
     forget_plans()
+    assert backend.name == "host" or dequantizing_it(plan)
     assert plan.scratch_bytes < 2 * 2600 * 512
 
 
@@ -276,7 +277,10 @@ def test_every_code_has_its_value(backend, layout, dtype, name):
     x = backend.put(np.ones((1, 64), dtype), layout)
     with np.errstate(invalid="ignore"):
         expected = values_of(weight).sum(axis=1)
-    assert_equal(fuselt.linear(x, weight, quantize_input=False, out_dtype=float32), expected)
+    settings = {"quantize_input": False, "out_dtype": float32}
+    assert_equal(fuselt.linear(x, weight, **settings), expected)
+    if backend.name == "auto":
+        assert_takes(fuselt.explain(fuselt.linear, x, weight, **settings), fused_by_skinny)
 
 
 @each("dtype", [bfloat16, float32])

@@ -27,7 +27,8 @@ from support import (
     same_bits,
 )
 from support.gpu import cupy
-from support.jobs import JOBS, Job, as_bf16x3, assert_spares_the_weight, padding
+from support.jobs import JOBS, Job
+from support.routes import as_bf16x3, assert_spares_the_weight, padding
 
 pytestmark = pytest.mark.usefixtures("without_hopper_or_direct")
 

@@ -3,8 +3,9 @@ from typing import NamedTuple
 
 import pytest
 
-from fuselt import LibraryNotFoundError, _libraries
+from fuselt import LibraryNotFoundError
 from fuselt._cli import machine, main
+from fuselt._libraries import installation
 
 
 class Ended(NamedTuple):
@@ -40,4 +41,4 @@ def no_gpu(monkeypatch):
         raise LibraryNotFoundError("No GPU can be used.\nInstall a driver.")
 
     monkeypatch.setattr(machine, "require_gpu", refuse)
-    monkeypatch.setattr(_libraries, "has_gpu", lambda: False)
+    monkeypatch.setattr(installation, "has_gpu", lambda: False)

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import fuselt
-from fuselt import _libraries, _settings
+from fuselt import _settings
 from fuselt._backends import BACKENDS
 from fuselt._backends.cublas.defects import DEFECTS
 from fuselt._cli import check, layers
 from fuselt._cli.cases import CASES
 from fuselt._cli.machine import Gpu
+from fuselt._libraries import loading
 from fuselt._problem.activations import ACTIVATIONS
 from support import REAL, each, gpu, run_python
 
@@ -135,7 +136,7 @@ def with_new_backends(monkeypatch):
         SimpleNamespace(name="unforced", can_be_forced=False),
     ]
     monkeypatch.setattr(check, "current_gpu", lambda: Gpu("Some GPU", (9, 0), 1, 1 << 30, (13, 0)))
-    monkeypatch.setattr(_libraries, "load", lambda _: None)
+    monkeypatch.setattr(loading, "load", lambda _: None)
     monkeypatch.setattr(fuselt.lt, "version", lambda: (13, 1, 0))
     monkeypatch.setattr(check, "CASES", CASES[:1])
     monkeypatch.setitem(_settings._CHOICES, "backend", (*_settings._CHOICES["backend"], "toy"))
@@ -210,14 +211,14 @@ def test_a_gpu_with_no_cupy_fails_it():
 @pytest.mark.gpu
 @each("missing", ["cublasLt", "cublas", "nvrtc"])
 def test_a_gpu_with_a_library_missing_fails_it(command, monkeypatch, missing):
-    load = _libraries.load
+    load = loading.load
 
     def refusing(name):
         if name == missing:
             raise fuselt.LibraryNotFoundError("the reason")
         return load(name)
 
-    monkeypatch.setattr(_libraries, "load", refusing)
+    monkeypatch.setattr(loading, "load", refusing)
     monkeypatch.setattr(check, "CASES", CASES[:1])
     ended = command("check --json")
     assert (ended.status, ended.record["passed"]) == (1, False)

@@ -7,8 +7,8 @@ import pytest
 
 import fuselt
 from fuselt._jit import compiler
-from support import float16, gpu, run_python
-from support.planning import array, plan_linear
+from support import gpu, run_python
+from support.compiling import copy_kernel
 
 CUDA_12_8 = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120)
 CUDA_13_0 = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
@@ -16,8 +16,7 @@ CUDA_13_0 = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 
 @pytest.fixture
 def kernel():
-    stepped = array(64, 64, dtype=float16, strides=(128, 2))
-    return plan_linear(64, 64, 64, float16, arrays={"x": stepped}).steps[0].kernel
+    return copy_kernel()
 
 
 def pretend_nvrtc_knows(monkeypatch, numbers):

@@ -4,15 +4,10 @@ import pytest
 
 import fuselt
 from fuselt._jit import compiler
-from support import each, float16, float32, run_threads
-from support.planning import array, plan_linear
+from support import each, float32, run_threads
+from support.compiling import copy_kernel
 
 HOPPER = (9, 0)
-
-
-def copy_kernel(dtype=float16):
-    stepped = array(64, 64, dtype=dtype, strides=(128, 2))
-    return plan_linear(64, 64, 64, dtype, arrays={"x": stepped}).steps[0].kernel
 
 
 @pytest.fixture

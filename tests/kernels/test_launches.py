@@ -54,8 +54,7 @@ def test_the_kernel_compiles(target):
 
 @pytest.mark.gpu
 def test_boxes_are_copied_with_zeros_past_the_last_row():
-    if gpu.capability() < 90:
-        pytest.skip("clusters and TMA need compute capability 9.0")
+    gpu.require_capability(90, "a cluster that uses TMA")
     cupy, backend = gpu.cupy, Backend("auto")
     values = np.arange(1, 1 + 2 * MOST_ROWS * COLUMNS, dtype=float32).reshape(2, MOST_ROWS, COLUMNS)
     sources = backend.put_all(*values)

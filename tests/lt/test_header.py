@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from cuda import pathfinder
 
-from fuselt import _libraries, lt
+from fuselt import lt
+from fuselt._libraries import loading
 
 OURS = Path(__file__).parents[2] / "include" / "fuselt_cublas.h"
 SOURCE = OURS.read_text()
@@ -55,7 +56,7 @@ STAND_INS = {
 def run_c(tmp_path_factory):
     """Return a function that gives the values of C expressions after some declarations."""
     folder = tmp_path_factory.mktemp("header")
-    beside_library = Path(_libraries.load("cublasLt").path).parents[1] / "include"
+    beside_library = Path(loading.load("cublasLt").path).parents[1] / "include"
     search = [beside_library, *map(pathfinder.find_nvidia_header_directory, ["cublas", "cudart"])]
     for name in ("cublasLt.h", "cublas_api.h", "library_types.h"):
         found = [Path(place, name) for place in search if place and Path(place, name).exists()]

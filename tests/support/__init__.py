@@ -12,7 +12,7 @@ gpu, processes                 streams, graphs, allocations, threads and subproc
 planning                       plan a call for a scripted GPU
 planning_runs                  run such plans, in `planning_interpreter` and `planning_codes`
 planning_gpu                   watch the planner on a real GPU, and make the libraries fail
-compiling                      what ptxas says of a kernel
+compiling                      a kernel to compile, and what ptxas says of one
 """
 
 from support.activations import ACTIVATIONS, GATED, POINTWISE

@@ -1,4 +1,4 @@
-"""What ptxas says of a kernel."""
+"""A kernel to compile, and what ptxas says of one."""
 
 import re
 import uuid
@@ -7,7 +7,14 @@ import pytest
 
 from fuselt._jit import compiler
 from fuselt._jit.kernel import Kernel
-from support.planning import HOPPER
+from support.data import float16
+from support.planning import HOPPER, array, plan_linear
+
+
+def copy_kernel(dtype=float16):
+    """Return a kernel that is quick to compile."""
+    stepped = array(64, 64, dtype=dtype, strides=(128, 2))
+    return plan_linear(64, 64, 64, dtype, arrays={"x": stepped}).steps[0].kernel
 
 
 def log_of(kernel, edit=lambda source: source):

@@ -8,8 +8,6 @@ from support.bounds import assert_within
 from support.data import float16, float32, layer
 from support.expected import expect_linear, result_shape
 from support.routes import (
-    as_bf16x3,  # noqa: F401 (for test_graphs.py)
-    assert_spares_the_weight,  # noqa: F401 (for test_graphs.py)
     assert_takes,
     copying_the_weight,
     copying_x,

@@ -1,7 +1,8 @@
-"""Running test code in other threads and processes."""
+"""Running test code in other threads and processes, and the C compiler."""
 
 import os
 import pathlib
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -45,3 +46,11 @@ def run_python(code, *, check=True, **environment):
         for complaint in ("Traceback", "Exception ignored", "FallbackWarning"):
             assert complaint not in process.stderr, process.stderr
     return process
+
+
+def build_library(path, source="int unused;"):
+    """Compile C source into a shared library at `path`, and return that."""
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    flags = ["-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-x", "c", "-", "-o", path]
+    subprocess.run([*compiler, *flags], input=source, text=True, check=True)
+    return path

@@ -43,7 +43,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def _parser() -> _Parser:
-    parser = _Parser(prog="fuselt", description="Fused linear layers for CuPy, on cuBLASLt.")
+    parser = _Parser(prog="fuselt", description="Fused linear layers for CuPy and PyTorch.")
     parser.add_argument("--version", action="version", version=f"fuselt {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="{info,check,bench}")
     for name, summary in _COMMANDS.items():

@@ -9,13 +9,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 import fuselt
-from fuselt import _libraries, lt
+from fuselt import lt
 from fuselt._backends import BACKENDS, forcible_names
 from fuselt._cli.cases import CASES, Case
 from fuselt._cli.layers import Operands, error_of, in_float64, tolerance
 from fuselt._cli.machine import current_gpu
 from fuselt._cli.output import Report, dotted, progress, table
 from fuselt._dtypes import Array
+from fuselt._libraries import installation, loading
 
 _LIBRARIES = ("cublasLt", "cublas", "nvrtc")
 _UNWRITTEN = -7777  # fills `out`, since recycled memory may already hold the answer
@@ -135,7 +136,7 @@ def run() -> Report:
     try:
         gpu = current_gpu()
         for name in _LIBRARIES:
-            _libraries.load(name)
+            loading.load(name)
     except fuselt.LibraryNotFoundError as error:
         why_not = str(error)
     if why_not is None:
@@ -146,7 +147,7 @@ def run() -> Report:
     outcomes = list(_outcomes(backends))
     lines = [heading, "", *_lines(backends, outcomes)]
     passed = all(outcome.status in ("ok", "skipped") for outcome in outcomes)
-    if why_not is not None and (gpu or _libraries.has_gpu()):
+    if why_not is not None and (gpu or installation.has_gpu()):
         passed = False
         lines.append(f"FAILED: a GPU is present but was not checked. {why_not}")
     record = {

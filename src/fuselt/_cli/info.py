@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import fuselt
-from fuselt import _libraries, lt
+from fuselt import lt
 from fuselt._backends.cublas.defects import DEFECTS
 from fuselt._backends.cublas.runtime import verdicts
 from fuselt._cli.machine import Gpu, current_gpu
@@ -19,6 +19,7 @@ from fuselt._cli.output import Report, dotted, table
 from fuselt._errors import FuseltError
 from fuselt._files import cache_folder
 from fuselt._jit.compiler import nvrtc_version
+from fuselt._libraries import installation, loading
 from fuselt._options import Options
 from fuselt._plan.target import Target
 from fuselt._runtime.device import current_target
@@ -47,13 +48,13 @@ def _software(problems: list[str]) -> dict[str, dict[str, str] | None]:
     found: dict[str, dict[str, str] | None] = {"fuselt": _package(fuselt), "numpy": _package(np)}
     found |= dict.fromkeys(("cupy", *_CUDA_LIBRARIES))
     with _noted_in(problems):
-        _libraries.cuda_major()  # raises, with the remedy, unless CuPy is usable
+        installation.cuda_major()  # raises, with the remedy, unless CuPy is usable
         import cupy
 
         found["cupy"] = _package(cupy)
     for name, version in _CUDA_LIBRARIES.items():
         with _noted_in(problems):
-            found[name] = {"path": _libraries.load(name).path, "version": dotted(version())}
+            found[name] = {"path": loading.load(name).path, "version": dotted(version())}
     return found
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fuselt._libraries import require_gpu
+from fuselt._libraries.installation import require_gpu
 
 
 class Gpu(NamedTuple):

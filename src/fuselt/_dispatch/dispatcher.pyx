@@ -45,7 +45,7 @@ from fuselt._dispatch.fallback import Attempt
 from fuselt._dispatch.operands import as_arrays, by_name, run_on_host
 from fuselt._frameworks.cupy_arrays import learn_layout
 from fuselt._frameworks.foreign import as_unordered_array, records_gradients
-from fuselt._libraries import require_gpu
+from fuselt._libraries.installation import require_gpu
 from fuselt._problem.sizes import StaticSizeNeededError
 from fuselt._runtime.device import device_for
 from fuselt._runtime.driver import RelaxedCapture

@@ -7,7 +7,7 @@ import numpy as np
 
 from fuselt._dtypes import BFLOAT16, E4M3, E5M2, Array, DType, storage
 from fuselt._frameworks.dlpack import GPU_MEMORY, Export, from_capsule, from_exchange
-from fuselt._libraries import require_gpu
+from fuselt._libraries.installation import require_gpu
 from fuselt._problem.sizes import static
 from fuselt._problem.views import byte_span, dense_strides
 from fuselt._runtime.driver import is_capturing, order_after

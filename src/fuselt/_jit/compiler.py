@@ -8,10 +8,10 @@ import hashlib
 import logging
 from functools import cache
 
-from fuselt import _libraries
 from fuselt._errors import UnsupportedError
 from fuselt._files import cache_folder, write_atomically
 from fuselt._jit.kernel import Kernel
+from fuselt._libraries import installation, loading
 
 _FLAGS = ("--std=c++17", "--device-as-default-execution-space")
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -26,7 +26,7 @@ _log = logging.getLogger("fuselt.kernels")
 
 @cache
 def _nvrtc() -> ctypes.CDLL:
-    return ctypes.CDLL(_libraries.load("nvrtc").path)
+    return ctypes.CDLL(loading.load("nvrtc").path)
 
 
 def nvrtc_version() -> tuple[int, int]:
@@ -66,7 +66,7 @@ def _target(capability: tuple[int, int]) -> str:
     older = [each for each in known if each < capability and each != _RENAMED]
     if not older:
         version = nvrtc_version()
-        remedy = _libraries.USE_CUDA12 if version[0] > 12 else "fuselt cannot use this GPU."
+        remedy = installation.USE_CUDA12 if version[0] > 12 else "fuselt cannot use this GPU."
         raise UnsupportedError(
             "NVRTC {}.{} compiles for nothing older than sm_{}{}, and the GPU is sm_{}{}. ".format(
                 *version, *min(known), *capability

@@ -5,7 +5,7 @@ from libc.string cimport memcpy, memset
 from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
 
 from fuselt._errors import FuseltError, LibraryNotFoundError, UnsupportedError
-from fuselt._libraries import require_gpu
+from fuselt._libraries.installation import require_gpu
 
 cdef extern from *:
     """

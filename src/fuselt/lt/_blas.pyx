@@ -14,7 +14,7 @@ from fuselt.lt cimport _loader as abi
 from fuselt.lt._loader cimport CublasApi, check, cublas, cublasHandle_t, cudaDataType_t
 from fuselt.lt._scalars cimport HostScalar, pack_number
 
-from fuselt._libraries import require_gpu
+from fuselt._libraries.installation import require_gpu
 from fuselt.lt._arguments import buffer_address, stream_address, workspace_extent
 
 

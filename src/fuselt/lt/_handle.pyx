@@ -21,7 +21,7 @@ from fuselt.lt._loader cimport (
 )
 from fuselt.lt._scalars cimport HostScalar, pack_number
 
-from fuselt._libraries import require_gpu
+from fuselt._libraries.installation import require_gpu
 from fuselt.lt._arguments import buffer_address, stream_address, workspace_extent
 
 

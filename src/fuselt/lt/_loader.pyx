@@ -4,7 +4,7 @@ from posix.dlfcn cimport dlsym
 
 from libc.string cimport memcpy
 
-from fuselt import _libraries
+from fuselt._libraries import installation, loading
 from fuselt._errors import CublasError, LibraryNotFoundError
 from fuselt.lt._enums import Status
 
@@ -17,7 +17,7 @@ cdef bint has_cublas = False
 cdef const CublasApi* cublaslt() except NULL:
     global has_cublaslt
     if not has_cublaslt:
-        bind_cublaslt(_libraries.load("cublasLt"))
+        bind_cublaslt(loading.load("cublasLt"))
         has_cublaslt = True
     return &api
 
@@ -26,7 +26,7 @@ cdef const CublasApi* cublas() except NULL:
     global has_cublas
     if not has_cublas:
         cublaslt()
-        bind_cublas(_libraries.load("cublas"))
+        bind_cublas(loading.load("cublas"))
         has_cublas = True
     return &api
 
@@ -61,7 +61,7 @@ cdef int read_property(libraryPropertyType which) except -1:
 cdef int bind(library, void* slot, str name) except -1:
     cdef void* function = dlsym(<void*><size_t>library.handle, name.encode())
     if function == NULL:
-        raise LibraryNotFoundError(f"{library.path} has no {name}. {_libraries.install_hint()}")
+        raise LibraryNotFoundError(f"{library.path} has no {name}. {installation.install_hint()}")
     memcpy(slot, &function, sizeof(function))
     return 0
 

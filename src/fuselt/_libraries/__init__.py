@@ -1,0 +1,1 @@
+"""CuPy, the driver and the CUDA libraries. They are first touched by a call, never at import."""
