@@ -157,8 +157,8 @@ def test_without_g_idx_a_power_of_two_comes_first(sizes):
     assert from_gptq(**checkpoint("gptq_without_g_idx", k, 8, size).tensors).block == (1, size)
 
 
-@each("sizes", [(960, 120), (576, 192)])
-def test_for_awq_equal_groups_come_first(sizes):
+@each("sizes", [(960, 128), (448, 128), (96, 64), (576, 192), (192, 96)])
+def test_for_awq_too_unless_equal_groups_have_a_usual_size(sizes):
     k, size = sizes
     assert from_awq(**checkpoint("awq", k, 8, size).tensors).block == (1, size)
 
@@ -290,7 +290,7 @@ def test_inconsistent_shapes_are_named(backend):
         (from_gptq, [(1, 8), (9, 1), (9, 8)], "8 inputs.*9"),
         (from_awq, [(1000, 1), (11, 1), (11, 8)], "1000 inputs.*11"),
         (from_gptq, [(9, 8), (8, 1), (8, 8)], "groups of 9.*even"),
-        (from_awq, [(18, 1), (2, 1), (2, 8)], "groups of 9.*even"),
+        (from_awq, [(72, 1), (8, 1), (8, 8)], "groups of 9.*even"),
         (from_awq, [(129, 1), (2, 1), (2, 8)], "129 inputs.*even"),
     ]:
         with pytest.raises(ValueError, match=message) as caught:

@@ -138,8 +138,10 @@ def _inferred_group_size(tensors: Mapping[str, Array], k: int, *, is_awq: bool) 
     least = ceil_div(k, groups)
     power = ceil_power(least)  # no other power of two can fit
     power_fits, divides = (groups - 1) * power < k, k % groups == 0
-    if divides and (is_awq or groups == 1 or least == power or not power_fits):
-        size = least  # AWQ's tools make no ragged groups
+    are_usual = divides and least % _USUAL_MULTIPLE == 0
+    # Where both sizes are plausible, AWQ has no `g_idx` to ask, and its tools make equal groups.
+    if (divides and (groups == 1 or least == power or not power_fits)) or (is_awq and are_usual):
+        size = least
     elif not power_fits:
         remedy = "the tensors of one layer" if is_awq else "g_idx, or the tensors of one layer"
         raise _inconsistent(
@@ -147,7 +149,7 @@ def _inferred_group_size(tensors: Mapping[str, Array], k: int, *, is_awq: bool) 
             f", but {k} inputs make neither {groups} equal groups, nor {groups} whose size is a "
             f"power of two; pass {remedy}",
         )
-    elif divides and least % _USUAL_MULTIPLE == 0:
+    elif are_usual:
         raise _inconsistent(
             tensors,
             f", which fit groups of {least} and of {power}; pass g_idx, which is "
