@@ -67,3 +67,18 @@ def test_what_cannot_make_a_layer_is_refused(torch):
     for module in (normalised, torch.nn.LazyLinear(4)):
         with pytest.raises(ValueError, match="cannot be shared"):
             linear.from_module(module)
+
+
+def test_from_module_refuses_what_it_would_lose(torch):
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    hooked, prehooked, patched = (torch.nn.Linear(8, 4) for _ in range(3))
+    hooked.register_forward_hook(lambda _, __, y: 2 * y)
+    prehooked.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    patched.forward = torch.relu
+    fused = fuselt.torch.Linear(8, 4, activation="relu")
+    for module in (Doubled(8, 4), hooked, prehooked, patched, fused):
+        with pytest.raises(ValueError, match="would lose"):
+            fuselt.torch.Linear.from_module(module)

@@ -42,6 +42,12 @@ class Linear(torch.nn.Linear):
                 "linear's weight is computed, or not yet made, so it cannot be shared; call "
                 "fuselt.torch.linear(x, linear.weight, linear.bias) instead"
             )
+        is_plain = getattr(linear.forward, "__func__", None) is torch.nn.Linear.forward
+        if not is_plain or linear._forward_hooks or linear._forward_pre_hooks:
+            raise ValueError(
+                "linear has its own forward or forward hooks, which the new layer would lose; "
+                "pass a plain torch.nn.Linear, and add any hooks to the result"
+            )
         sizes = linear.in_features, linear.out_features
         layer = cls(*sizes, linear.bias is not None, "meta", activation=activation)
         layer.weight, layer.bias = linear.weight, linear.bias
