@@ -206,3 +206,12 @@ def test_only_the_precision_options_change_the_compute_type(backend):
     assert compute_type(float16, allow_fp16_accumulation=True) != single
     assert compute_type(float16, float32, allow_fp16_accumulation=True) == single
     assert compute_type(float32, fp32_precision="tf32") != single
+
+
+def test_a_subclass_of_linear_may_have_a_method_named_forward():
+    class Layer(fuselt.Linear):
+        def forward(self, inputs):
+            return self(inputs)
+
+    x, weight, _ = layer(4, 8, 6, float32)
+    assert fuselt.explain(Layer(weight), x).backend == "host"

@@ -69,6 +69,19 @@ def test_checkpointing_in_both_forms(torch, device):
         assert all(map(torch.equal, (tensor.grad for tensor in operands), expected))
 
 
+@each("activation", [None, "gelu"])
+@only("cpu")
+def test_a_checkpoint_whose_first_pass_alone_is_under_a_mode(device, activation):
+    from torch.utils.checkpoint import checkpoint
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def counted(*operands):
+        with FlopCounterMode(display=False):
+            return checkpoint(fused(activation), *operands, use_reentrant=False)
+
+    device.check(counted, device.reference(activation), device.layer())
+
+
 @each("activation", [None, "relu", "tanh"])
 @only("cpu")
 def test_the_result_may_be_changed_in_place(device, activation):

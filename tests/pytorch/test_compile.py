@@ -117,6 +117,15 @@ def test_a_changed_activation_is_never_stale(torch, device, compiled):
         device.check(lambda *t, name=activation: layer(name, *t), theirs, device.layer())
 
 
+@only("cpu")
+def test_a_formula_may_hold_numpy_s_numbers(torch, device, compiled):
+    half = np.sqrt(0.25)
+    by_default = fuselt.activation(lambda z, frequency=half: np.sin(frequency * z))
+    for activation in (wave(half), wave(np.float32(half)), by_default):
+        theirs = device.reference(lambda z: torch.sin(0.5 * z))
+        device.check(compiled(fused(activation)), theirs, device.layer())
+
+
 def test_a_module(torch, device, compiled):
     module = fuselt.torch.Linear(K, N, activation="gelu")
     x, weight, bias = device.layer()

@@ -51,6 +51,8 @@ def test_bad_input_is_named_with_the_remedy(torch, device):
         (TypeError, "bias is a float", {"bias": 1.0}),
         (TypeError, "floating type", {"x": x.int()}),
         (TypeError, "floating type", {"weight": weight.to(torch.complex64)}),
+        (TypeError, "such as float16", {"weight": weight.to(torch.float8_e4m3fn)}),
+        (TypeError, "such as float16", {"bias": bias.to(torch.complex64)}),
         (TypeError, r"x\.to_dense", {"x": x.cpu().to_sparse().to(device.name)}),
         (ValueError, "bias is on meta", {"bias": bias.to("meta")}),
         (ValueError, r"pass weight\.T", {"weight": weight.T}),

@@ -10,6 +10,13 @@ cdef set array_types = set()
 cdef dict named = {}
 
 
+cdef inline object plain(value):
+    """Return a number as one of Python's, since torch.compile takes NumPy's for arrays."""
+    if type(value) is float or type(value) is int or not isinstance(value, REAL_NUMBERS):
+        return value
+    return float(value)
+
+
 cdef class Binding:
     """An activation with the values of its parameters. Arrays are held by reference."""
 
@@ -44,7 +51,7 @@ cdef class Binder:
                 f"{definition.name} has {len(self._names)} parameters, and a formula may have "
                 f"{<int>MOST_PARAMETERS}; combine some beforehand"
             )
-        self._defaults = tuple(definition.defaults.get(name, MISSING) for name in self._names)
+        self._defaults = tuple([plain(definition.defaults.get(n, MISSING)) for n in self._names])
         self.places = {name: place for place, name in enumerate(self._names)}
 
     cdef Binding bind(self, list values):
@@ -55,7 +62,7 @@ cdef class Binder:
         for place in range(len(values)):
             value = values[place]
             if self.is_number(place, value):
-                binding.numbers[binding.number_count] = value
+                binding.numbers[binding.number_count] = values[place] = plain(value)
                 binding.number_count += 1
             else:
                 arrays.append(value)

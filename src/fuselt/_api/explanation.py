@@ -16,6 +16,7 @@ from fuselt._api.functions import (
     matmul,
     matmul_reduce,
 )
+from fuselt._api.layer import Linear
 from fuselt._api.quantized import plan_quantize, quantize
 from fuselt._api.training import linear_vjp, plan_forward
 from fuselt._backends.cublas.step import LibraryStep
@@ -115,6 +116,8 @@ def explain(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
         raise TypeError(
             f"call is {call!r}; pass one of fuselt's functions, such as fuselt.linear, or a Linear"
         )
-    bound = inspect.signature(getattr(call, "forward", call)).bind(*args, **kwargs)
+    # The arguments of a PyTorch module are those of its `forward`.
+    function = call if isinstance(call, Linear) else getattr(call, "forward", call)
+    bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return _explanation(planner(**bound.arguments))

@@ -128,7 +128,7 @@ def plan_linear(
     x, weight, bias = _autocast(x, weight, bias)
     fused = residual if residual is not None and residual.dtype == x.dtype else None
     values = _layer.values_of(binding, x, weight, bias, fused)
-    _layer.check_places(values)
+    _layer.check_tensors(values)
     dispatcher = _cuda.forward_dispatcher(binding, saves=saves)
     if x.is_cuda:
         return _cuda.run(dispatcher, None, values, explains=True)

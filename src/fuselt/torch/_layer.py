@@ -35,8 +35,8 @@ def values_of(
     return {"x": x, "weight": weight, "bias": bias, "residual": residual, **binding.by_name()}
 
 
-def check_places(values: dict[str, Any]) -> None:
-    """Require dense tensors on one device."""
+def check_tensors(values: dict[str, Any]) -> None:
+    """Require dense tensors on one device, of types that the layer takes."""
     device = values["x"].device
     for name, value in values.items():
         if not isinstance(value, Tensor):
@@ -45,6 +45,8 @@ def check_places(values: dict[str, Any]) -> None:
             raise ValueError(f"{name} is on {value.device} but x is on {device}; move one with .to")
         if value.layout is not strided:
             raise TypeError(f"{name} has layout {value.layout}; pass {name}.to_dense()")
+        if value.is_complex() or (value.is_floating_point() and value.element_size() == 1):
+            raise TypeError(f"{name} has dtype {value.dtype}; convert it to one such as float16")
 
 
 def check_as_on_gpu(dispatcher: Dispatcher, values: dict[str, Any]) -> None:
@@ -74,10 +76,10 @@ def forward(
         try:
             outputs = _cuda.run(dispatcher, settings, values)
         except (TypeError, ValueError):
-            check_places(values)  # which says it in PyTorch's terms, and costs a good call nothing
+            check_tensors(values)  # which says it in PyTorch's terms, and costs a good call nothing
             raise
         return outputs["out"], outputs.get("saved")
-    check_places(values)
+    check_tensors(values)
     check_as_on_gpu(dispatcher, values)
     y, z = _plain.forward(binding, x, weight, bias, residual)
     return y, z if saves else None

@@ -157,7 +157,8 @@ def _keep(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
     x, weight, bias, _, ctx.recipe, ctx.numbers, arrays, ctx.has_saved = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], x, weight, bias, *arrays)
+    # A checkpoint counts the tensors, and its recomputation may take the eager route.
+    ctx.save_for_backward(output[1] if ctx.recipe else None, x, weight, bias, *arrays)
 
 
 def _gradients(ctx: Any, dy: Tensor | None, _: None) -> tuple[Any, ...]:
@@ -166,7 +167,9 @@ def _gradients(ctx: Any, dy: Tensor | None, _: None) -> tuple[Any, ...]:
     if dy is None:
         return tuple(nothing)
     encoded = ctx.recipe, ctx.numbers, arrays
-    if not ctx.has_saved:  # a graph that was traced for inference
+    if saved is None:
+        saved = dy.new_empty(0)
+    elif not ctx.has_saved:  # a graph that was traced for inference
         saved = _forward(x, weight, bias, None, *encoded, True)[1]
     gradients = (*_backward(dy, saved, x, weight, bias, *encoded, [*needs[:3]]), dy)
     return (*_needed(gradients, needs[:4]), *nothing[4:])
