@@ -12,7 +12,15 @@ import cupy
 import fuselt
 from benchmarks import timing
 from benchmarks.calls import Call, dense, generate
-from benchmarks.contenders import Arrays, checked, operands_of, with_cupy, with_fuselt
+from benchmarks.contenders import (
+    TOLERANCES,
+    Arrays,
+    checked,
+    error_of,
+    operands_of,
+    with_cupy,
+    with_fuselt,
+)
 from benchmarks.run import Run, in_parallel, parser
 from benchmarks.tables import SLOWER
 
@@ -51,11 +59,9 @@ def _rewritten(name: str, arrays: Arrays) -> timing.Call:
     a, b, *residual = arrays.values()
     if residual:
         return lambda: (a.view(-1, a.shape[-1]) @ b.T).view(*a.shape[:-1], -1).add_(residual[0])
-    return (
-        (lambda: b[..., 0] @ a.T)
-        if name.endswith("left")
-        else lambda: a[:, :, 0].transpose(0, 1) @ b
-    )
+    if name.endswith("left"):
+        return lambda: (b[..., 0] @ a.T)[..., None]
+    return lambda: (a[:, :, 0].transpose(0, 1) @ b).transpose(0, 1)[:, :, None]
 
 
 def named_examples(run: Run) -> None:
@@ -78,8 +84,11 @@ def named_examples(run: Run) -> None:
     what = "a million float32 3x3 products, against PyTorch"
     run.bar(what, speed(both["fuselt"], both["torch"]), least=12)
     for name, operands in examples.items():
-        call = Call(name, "float32", operands)
-        ours, by_hand = checked(run, call)["fuselt"], _rewritten(name, operands_of(call)[1])
+        arrays, tensors = operands_of(Call(name, "float32", operands))
+        ours, by_hand = with_fuselt(None, arrays), _rewritten(name, tensors)
+        # PyTorch's plain call is no reference here: it expands the shared operand, up to 39 GiB.
+        if not (error := error_of(ours(), by_hand())) <= TOLERANCES["float32"]:
+            raise AssertionError(f"{name}: the result is off its rewrite's by {error:.1e}")
         run.bar(f"{name}, against its rewrite by hand", speed(ours, by_hand), least=0.7)
 
 

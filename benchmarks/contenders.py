@@ -107,9 +107,9 @@ def with_cupy(activation: str | None, operands: Arrays) -> timing.Call | None:
     return product
 
 
-def _error(result: Any, expected: Any) -> float:
+def error_of(result: Any, expected: Any) -> float:
     if isinstance(expected, tuple):
-        return max(map(_error, result, expected))
+        return max(map(error_of, result, expected))
     if isinstance(result, cupy.ndarray):
         result = data.to_torch(cupy.ascontiguousarray(result)).view(result.shape)
     return float((result - expected).abs().max() / max(expected.abs().max(), 0.1))
@@ -128,4 +128,4 @@ def checked(run: Run, call: Call) -> dict[str, timing.Call]:
     }
     builders = {name: (lambda f=each: f) for name, each in contenders.items() if each}
     tolerance = TOLERANCES.get(call.dtype, DOUBLE_TOLERANCE) * PEER_LENIENCY ** ("dy" in arrays)
-    return run.checked(str(call), builders, lambda result: _error(result, expected), tolerance)
+    return run.checked(str(call), builders, lambda result: error_of(result, expected), tolerance)
