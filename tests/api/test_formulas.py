@@ -349,6 +349,21 @@ def test_a_layers_parameters_are_its_own_and_cannot_be_replaced(backend):
             setattr(prepared, name, given)
 
 
+def test_a_subclass_may_have_its_own_weight_and_bias_attributes():
+    class Labelled(fuselt.Linear):
+        def __init__(self, weight, bias):
+            self.weight = "set before"
+            assert self.weight == "set before"
+            super().__init__(weight, bias)
+            assert same_bits(self.bias, bias)
+            self.bias = None
+
+    x, weight, bias = layer(3, 16, 24, float32)
+    labelled = Labelled(weight, bias)
+    assert (labelled.weight, labelled.bias) == ("set before", None)
+    assert same_bits(labelled(x), fuselt.linear(x, weight, bias))
+
+
 @each("name", [INT8, E4M3])
 @on("host", "auto", "reference")
 def test_quantised_operands(backend, name):
