@@ -85,11 +85,12 @@ def named_examples(run: Run) -> None:
     run.bar(what, speed(both["fuselt"], both["torch"]), least=12)
     for name, operands in examples.items():
         arrays, tensors = operands_of(Call(name, "float32", operands))
-        ours, by_hand = with_fuselt(None, arrays), _rewritten(name, tensors)
+        build, by_hand = partial(with_fuselt, None, arrays), _rewritten(name, tensors)
         # PyTorch's plain call is no reference here: it expands the shared operand, up to 39 GiB.
-        if not (error := error_of(ours(), by_hand())) <= TOLERANCES["float32"]:
-            raise AssertionError(f"{name}: the result is off its rewrite's by {error:.1e}")
-        run.bar(f"{name}, against its rewrite by hand", speed(ours, by_hand), least=0.7)
+        error = partial(error_of, expected=by_hand())
+        if right := run.checked(name, {"fuselt": build}, error, TOLERANCES["float32"]):
+            what = f"{name}, against its rewrite by hand"
+            run.bar(what, speed(right["fuselt"], by_hand), least=0.7)
 
 
 def main() -> int:

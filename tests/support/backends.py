@@ -15,6 +15,7 @@ from fuselt._backends.skinny import Skinny
 from fuselt._dispatch.cache import forget_plans
 from support.arrays import FILLER, Arena, device_bytes
 from support.gpu import cupy, require_capability
+from support.routes import launching
 
 DEVICES = ("auto", *forcible_names())
 BACKENDS = ("host", *DEVICES)
@@ -102,11 +103,12 @@ class Backend:
         return array
 
 
-# What no option can force: the backend that offers to do every product, and its config.
+# What no option can force: the backend that offers to do every product, its config, and the
+# kernels of which a test must then launch one.
 _PROPOSALS = {
-    "skinny": (Skinny, Skinny.Config()),
-    "direct": (Direct, DirectConfig()),
-    "tiled": (Direct, DirectConfig("64x64/1")),
+    "skinny": (Skinny, Skinny.Config(), "gemv small_k small_k_mma"),
+    "direct": (Direct, DirectConfig(), "direct"),
+    "tiled": (Direct, DirectConfig("64x64/1"), "tiled tiled_reduce"),
 }
 
 
@@ -120,14 +122,14 @@ class ForcedKernel(Backend):
     def forced(self):
         if self.name == "tiled":
             require_capability(80, "the tiled kernel")
-        owner, config = _PROPOSALS[self.name]
+        owner, config, kernels = _PROPOSALS[self.name]
         offers = {Skinny: None, Direct: None, Hopper: None}
         offers[owner] = DirectConfig(self.tile) if self.tile else config
         with contextlib.ExitStack() as stack:
             for kind, offer in offers.items():
                 stack.enter_context(mock.patch.object(kind, "propose", return_value=offer))
             stack.callback(forget_plans)
-            forget_plans()
+            stack.enter_context(launching(kernels))
             yield
 
 

@@ -10,6 +10,9 @@ import re
 from unittest import mock
 
 import fuselt
+from fuselt._dispatch.cache import forget_plans
+from fuselt._plan.builder import Builder
+from fuselt._plan.steps import KernelStep
 from support import gpu
 
 
@@ -119,6 +122,28 @@ def taking(*routes):
     assert plans, "the block made no call that can be explained"
     for plan in plans:
         assert_takes(plan, *routes)
+
+
+@contextlib.contextmanager
+def launching(*kernels):
+    """Check that the block's calls, between them, launch each of these kernels of ours.
+
+    "a b" stands for either. A block with no call, such as that of a skipped test, passes.
+    """
+    plans, build = [], Builder.build
+
+    def watched(builder):
+        plans.append(build(builder))
+        return plans[-1]
+
+    forget_plans()
+    with mock.patch.object(Builder, "build", watched):
+        yield
+    if plans and gpu.capability() == 90:
+        steps = [step for plan in plans for step in plan.steps]
+        launched = {step.kernel.name for step in steps if isinstance(step, KernelStep)}
+        missed = [names for names in kernels if launched.isdisjoint(names.split())]
+        assert not missed, f"the calls launch {sorted(launched)}, and not {missed}"
 
 
 def assert_training_takes(x, weight, dy, *routes):
