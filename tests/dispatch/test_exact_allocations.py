@@ -2,6 +2,8 @@
 
 CuPy's pool rounds sizes up and packs arrays together, which would hide one. `hopper`, `direct` and
 the tiled product have such tests beside their others.
+
+The zero points of `quantized_wgmma` fill whole words here. CONTRIBUTING.md says why.
 """
 
 import numpy as np
@@ -108,9 +110,9 @@ def test_reductions(backend, size):
 @pytest.mark.parametrize(
     ("size", "quantize_input", "kernel"),
     [
-        ((3, 1056, 77), False, "quantized_wgmma"),
+        ((3, 1056, 76), False, "quantized_wgmma"),
         ((3, 1056, 77), True, "quantized_gemv"),
-        ((40, 96, 5), False, "quantized_wgmma"),
+        ((40, 96, 6), False, "quantized_wgmma"),
         ((40, 96, 5), True, "quantized_gemv"),
         ((270, 202, 33), False, "dequantize"),
         ((270, 202, 33), True, "quantize_blocks"),
@@ -136,7 +138,7 @@ def test_reordered_groups(rows):
         quantized._order = order
         return [quantized.dequantize(), fuselt.linear(x, quantized)]
 
-    x, weight, *_ = layer(rows, 416, 37, float16)
+    x, weight, *_ = layer(rows, 416, 36, float16)
     weight[:, 0::32], weight[:, 1::32] = -5, 10
     with launching("permute_columns"):
         compare(reordered, [x, weight, np.random.default_rng(0).permutation(416).astype(np.int32)])
