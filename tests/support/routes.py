@@ -147,7 +147,7 @@ def launching(*kernels):
 
 
 def assert_training_takes(x, weight, dy, *routes):
-    """`linear_vjp` cannot be explained, so check the three products that it poses."""
+    """Check each of the three products of `linear_vjp`: its backward plan holds two at once."""
     assert_takes(fuselt.explain(fuselt.linear, x, weight), *routes)
     assert_takes(fuselt.explain(fuselt.matmul, dy, weight), *routes)
     assert_takes(fuselt.explain(fuselt.matmul, dy.T, x), *routes)
