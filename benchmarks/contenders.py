@@ -65,8 +65,9 @@ def with_torch(activation: str | None, operands: Arrays) -> timing.Call:
         return y if residual is None else y.add_(residual)
 
     def step() -> Any:  # what autograd would launch
-        activate(z := functional.linear(x, weight, bias))
-        dz = getattr(aten, f"{activation}_backward")(dy, z) if activation else dy
+        y = activate(z := functional.linear(x, weight, bias))
+        saved = y if activation == "tanh" else z
+        dz = getattr(aten, f"{activation}_backward")(dy, saved) if activation else dy
         return dz @ weight, dz.T @ x, dz.sum(0)
 
     def product() -> Any:

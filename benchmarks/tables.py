@@ -304,8 +304,28 @@ def pytorch(record: Record) -> Iterator[Table]:
     )
 
 
+def float32(record: Record) -> Iterator[Table]:
+    def errors(row: Record) -> list[str]:
+        return [cell(row[name][i], ".1e") for i in (0, 1) for name in ("cublas", "fuselt")]
+
+    yield Table(
+        "Times, us",
+        ["call", "fuselt", "PyTorch", "speed"],
+        [
+            [row["call"], cell(row["us"]), cell(row["torch_us"]), cell(row["speed"], ".2f")]
+            for row in record.get("speeds", ())
+        ],
+    )
+    yield Table(
+        "The error by norm, and its worst share of the sum of |x||w|",
+        ["data", "cuBLAS norm", "fuselt norm", "cuBLAS worst", "fuselt worst", "speed"],
+        [[row["call"], *errors(row), cell(row["speed"], ".2f")] for row in record.get("errors", ())],
+    )
+
+
 TABLES: dict[str, Callable[[Record], Iterator[Table]]] = {
     "broad": broad,
+    "float32": float32,
     "formulas": formulas,
     "pytorch": pytorch,
     "quantized": quantized,

@@ -1,5 +1,5 @@
-// A ring buffer of pipeline stages at the start of shared memory, which TMA fills and consumer
-// warps read. STAGES, STAGE_BYTES and BARRIERS_OFFSET must be defined before this file is included.
+// Ring buffers of pipeline stages in shared memory, which a producer fills and consumer warps read.
+// STAGES, STAGE_BYTES and BARRIERS_OFFSET must be defined before this file is included.
 
 #include "tma.cuh"
 #include "warp.cuh"
@@ -12,36 +12,43 @@ __forceinline__ void wait_for_phase(u32 barrier, u32 phase) {
       : "memory");
 }
 
-// A position in the ring buffer. Each stage has two mbarriers: `full` completes a phase when the
-// stage's data has arrived, and `empty` completes one when every consumer warp has released the
-// stage.
-class Ring {
+__forceinline__ void arrive_as_warp(u32 barrier) {
+  if (lane() == 0)
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// A position in a ring buffer of COUNT stages of BYTES each, which starts at offset START. Each
+// stage has two mbarriers, from offset BARRIERS on: `full` completes a phase when the stage's data
+// has arrived, and `empty` completes one when every consumer warp has released the stage.
+template <int COUNT, int BYTES, int START, int BARRIERS>
+class RingBuffer {
   u32 stage, phase;
 
-  __forceinline__ u32 empty_barrier() const { return full_barrier() + 8 * STAGES; }
+  __forceinline__ u32 empty_barrier() const { return full_barrier() + 8 * COUNT; }
 
  public:
   // Construct the position that is reached after `steps` calls to `advance`.
-  __forceinline__ explicit Ring(u64 steps) : stage(steps % STAGES), phase(steps / STAGES % 2) {}
+  __forceinline__ explicit RingBuffer(u64 steps) : stage(steps % COUNT), phase(steps / COUNT % 2) {}
 
   // Initialise the mbarriers, from one thread. `readers` is the number of warps that release each
-  // stage.
-  static __forceinline__ void initialize(int readers) {
+  // stage, and `writers` the number that fill it. TMA counts as one.
+  static __forceinline__ void initialize(int readers, int writers = 1) {
 #pragma unroll
-    for (int stage = 0; stage < STAGES; ++stage)
+    for (int stage = 0; stage < COUNT; ++stage)
       asm volatile(
-          "mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], %2;" ::"r"(
-              Ring(stage).full_barrier()),
-          "r"(Ring(stage).empty_barrier()), "r"(readers));
+          "mbarrier.init.shared::cta.b64 [%0], %1; mbarrier.init.shared::cta.b64 [%2], %3;" ::"r"(
+              RingBuffer(stage).full_barrier()),
+          "r"(writers), "r"(RingBuffer(stage).empty_barrier()), "r"(readers));
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
   __forceinline__ void advance() {
-    if (++stage == STAGES) stage = 0, phase ^= 1;
+    if (++stage == COUNT) stage = 0, phase ^= 1;
   }
 
-  __forceinline__ u32 stage_address() const { return shared_address(stage * STAGE_BYTES); }
-  __forceinline__ u32 full_barrier() const { return shared_address(BARRIERS_OFFSET + 8 * stage); }
+  __forceinline__ int stage_offset() const { return START + stage * BYTES; }
+  __forceinline__ u32 stage_address() const { return shared_address(stage_offset()); }
+  __forceinline__ u32 full_barrier() const { return shared_address(BARRIERS + 8 * stage); }
 
   __forceinline__ void wait_until_full() const { wait_for_phase(full_barrier(), phase); }
   __forceinline__ void wait_until_empty() const { wait_for_phase(empty_barrier(), phase ^ 1); }
@@ -52,11 +59,9 @@ class Ring {
                  : "memory");
   }
 
-  // Signal that this warp has finished reading the stage.
-  __forceinline__ void release() const {
-    if (lane() == 0)
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(empty_barrier()) : "memory");
-  }
+  // Signal that this warp has finished writing the stage, or reading it.
+  __forceinline__ void mark_full() const { arrive_as_warp(full_barrier()); }
+  __forceinline__ void release() const { arrive_as_warp(empty_barrier()); }
 
   // Release the stage in every block of the cluster. With multicast, each block's producer writes
   // to the other blocks' stages too.
@@ -69,3 +74,6 @@ class Ring {
           : "memory");
   }
 };
+
+// The stages that TMA fills.
+using Ring = RingBuffer<STAGES, STAGE_BYTES, 0, BARRIERS_OFFSET>;

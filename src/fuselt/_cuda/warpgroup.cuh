@@ -39,6 +39,7 @@ __forceinline__ void wait_for_products() {
 // move a read of them above the wait. Calling `pin` after the wait prevents that.
 __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 __forceinline__ void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+__forceinline__ void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
 
 template <class T, int N>
 __forceinline__ void pin(T (&sums)[N]) {

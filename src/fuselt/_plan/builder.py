@@ -57,6 +57,7 @@ class Candidate(NamedTuple):
 
     config: Config
     work: Work
+    extra_work: tuple[Work, ...] = ()  # of any launches that only this config needs
 
 
 class Backend(ABC, Generic[_Problem]):

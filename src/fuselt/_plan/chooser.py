@@ -53,7 +53,10 @@ class _Price(NamedTuple):
 
 def ranked(target: Target, candidates: Iterable[Candidate]) -> list[tuple[float, Candidate]]:
     """Return candidates with the costs of their kernels, from the cheapest."""
-    priced = [(cost_us(target, candidate.work), candidate) for candidate in candidates]
+    priced = [
+        (sum(cost_us(target, work) for work in (each.work, *each.extra_work)), each)
+        for each in candidates
+    ]
     return sorted(priced, key=lambda pair: pair[0])
 
 

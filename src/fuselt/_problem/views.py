@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from fuselt._dtypes import UINT8, DType
 from fuselt._problem.sizes import Dynamic, Size, divisor, size_product, static, times, upper
 from fuselt._problem.variables import Address
@@ -220,6 +222,13 @@ class View(NamedTuple):
             return None
         shape = (size_product(self.shape[:-1]), self.shape[-1])
         return self.with_axes(shape, (stride, self.strides[-1]))
+
+    def as_real(self) -> "View":
+        """Return a complex array with contiguous rows as real and imaginary parts in turn."""
+        part = np.finfo(self.dtype).dtype
+        shape = (*self.shape[:-1], times(self.shape[-1], 2))
+        strides = (*self.strides[:-1], part.itemsize)
+        return self._replace(dtype=part, shape=shape, strides=strides, padding=(0, 0))
 
     def as_bytes(self) -> "View":
         """Add a last axis that runs through each element's bytes."""

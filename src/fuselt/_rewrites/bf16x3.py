@@ -10,9 +10,8 @@ from fuselt._dtypes import BFLOAT16, FLOAT32
 from fuselt._passes.split_float32 import PART_ALIGNMENT, split_float32
 from fuselt._plan.builder import Builder, Context
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import round_up, static, upper
-from fuselt._problem.variables import SCRATCH
-from fuselt._problem.views import View, dense_strides
+from fuselt._problem.sizes import round_up, static
+from fuselt._problem.views import View
 from fuselt._rewrites.pieces import cut
 
 _CHUNK = 4096  # the most of K that one launch accumulates of the high-by-high products
@@ -27,16 +26,6 @@ def is_allowed(context: Context, problem: Problem) -> bool:
     )
 
 
-def as_parts(problem: Problem) -> Problem:
-    """Return a bfloat16 product of the size that `run_as_bf16x3` poses, for estimates only."""
-
-    def parts(view: View) -> View:
-        shape = (*view.max_shape[:-1], 3 * round_up(upper(problem.k), PART_ALIGNMENT))
-        return View(SCRATCH, BFLOAT16, shape, dense_strides(shape, BFLOAT16.itemsize))
-
-    return problem._replace(a=parts(problem.a), b=parts(problem.b), b_parts=None, dtype=BFLOAT16)
-
-
 def _parts_of(builder: Builder, view: View, *, is_b: bool, column_major: bool) -> View:
     source = view.without_repeats(keep=2) if not any(view.strides[:-2]) else view
     *batch, rows, k = source.shape
@@ -49,18 +38,13 @@ def _parts_of(builder: Builder, view: View, *, is_b: bool, column_major: bool) -
     return parts._replace(shape=(*view.shape[:-1], length), padding=(spare, 0))
 
 
-def run_as_bf16x3(
-    builder: Builder, problem: Problem, plan: Callable[[Problem], None], *, b_by_rows: bool = False
-) -> None:
-    """Split the matrices, and `plan` the bfloat16 product in chunks of K.
-
-    The parts keep their matrix's order in memory, unless `b_by_rows` rules that out.
-    """
+def run_as_bf16x3(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
+    """Split the matrices, in their own orders, and `plan` the bfloat16 product in chunks of K."""
     builder.note("float32 runs as three bfloat16 products")
     a_by_columns = problem.a.prefers_column_major and not builder.options.batch_invariant
     a = _parts_of(builder, problem.a, is_b=False, column_major=a_by_columns)
     b = problem.b_parts or _parts_of(
-        builder, problem.b, is_b=True, column_major=problem.b.prefers_column_major and not b_by_rows
+        builder, problem.b, is_b=True, column_major=problem.b.prefers_column_major
     )
     builder.require_room()
     third = static(a.shape[-1]) // 3

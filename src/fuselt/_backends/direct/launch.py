@@ -6,15 +6,15 @@ from pathlib import Path
 from fuselt._backends.direct.direct_work import direct_work
 from fuselt._backends.direct.tiling import Tiling
 from fuselt._jit.arguments import Matrix
+from fuselt._passes.split_k import summed_in_parts
 from fuselt._plan.builder import Builder
 from fuselt._plan.calibration import estimate_us
 from fuselt._plan.kernels import THREADS, add_product_kernel, all_aligned, vector_arrays
 from fuselt._plan.steps import LaunchShape
 from fuselt._plan.target import Target
-from fuselt._plan.work import Work, elementwise_work
-from fuselt._problem.epilogue import Epilogue
+from fuselt._plan.work import Work
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import ceil_div, ceil_power
+from fuselt._problem.sizes import ceil_div
 from fuselt._problem.views import VECTOR_BYTES
 
 _LONG_US = 5.0
@@ -35,24 +35,8 @@ def add_launches(builder: Builder, problem: Problem, tiling: Tiling) -> None:
     if tiling.parts == 1:
         _multiply(builder, problem, tiling, work)
         return
-    parts = builder.scratch((tiling.parts, *problem.product_shape), problem.accumulator)
-    a, b = (view.broadcast((tiling.parts, *view.shape)) for view in (problem.a, problem.b))
-    _multiply(builder, Problem(a, b, problem.dtype, Epilogue.of(out=parts)), tiling, work)
-    lanes = min(32, ceil_power(ceil_div(tiling.parts, 4)))
-    blocks = ceil_div(problem.out.max_elements * lanes, THREADS)
-    add_product_kernel(
-        builder,
-        Path(__file__).with_name("sum_parts.cu"),
-        LaunchShape((blocks, 1, 1), (lanes, THREADS // lanes, 1)),
-        problem,
-        elementwise_work(builder.target, "merge", [parts]),
-        constants={"ALIGNED": False},
-        arguments={
-            "parts": Matrix.of(parts.with_axes(parts.shape[1:], parts.strides[1:])),
-            "count": tiling.parts,
-            "part_stride": parts.strides[0],
-        },
-    )
+    with summed_in_parts(builder, problem, tiling.parts) as partial:
+        _multiply(builder, partial, tiling, work)
 
 
 def _multiply(builder: Builder, problem: Problem, tiling: Tiling, work: Work) -> None:

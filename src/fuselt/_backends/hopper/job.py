@@ -4,16 +4,20 @@ A band is the rows of tiles that the blocks walk along M before they advance alo
 run of tiles that one block takes at a time. See scheduler.cuh for both.
 """
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
-from fuselt._backends.hopper.tiles import TILES, Tile
-from fuselt._dtypes import FLOAT8S, DType
+from fuselt._backends.hopper.tiles import FLOAT32_ONLY_TILES, FLOAT32_TILES, TILES, Tile
+from fuselt._dtypes import COMPLEX64, FLOAT8S, FLOAT32, DType
+from fuselt._jit.arguments import TMA_BATCH_AXES
 from fuselt._jit.wgmma import SLAB, SWIZZLE_BYTES
+from fuselt._options import Options
 from fuselt._plan.builder import Context
 from fuselt._plan.kernels import all_aligned
+from fuselt._plan.precision import may_split
 from fuselt._plan.target import Target
+from fuselt._plan.work import COLD_ROWS
 from fuselt._problem.activations import GELU
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, divisor, round_up, upper
@@ -22,16 +26,37 @@ _BAND_ROWS = 2048  # makes a wave of tiles cover a roughly square part of the ou
 _LEAST_SPANS_DOWN, _LEAST_WAVES = 8, 16  # keep the cost of the last, partial wave small
 # More GELUs than this in a thread's epilogue overflow the instruction cache.
 _MOST_UNROLLED_GELUS = 600
+_PART_COUNTS = {"ieee": 3, "bf16x3": 2, "tf32": 1}
+_MOST_SPLIT_WAVES = 3  # so that the partial sums of split-K stay in L2
+_BARE: dict[str, Any] = {  # the fields of a `Job` whose epilogue only stores the accumulators
+    "branches": 1,
+    "result_bytes": 4,
+    "activation_cost": 0,
+    "saves": False,
+    "saves_signs": False,
+    "parameter_arrays": 0,
+    "matrix_addends": 0,
+    "holds_addend": False,
+}
+
+
+def part_count(options: Options, dtype: DType) -> int:
+    """Return how many bfloat16 parts the kernel splits each value into, or 1 if it does not."""
+    return _PART_COUNTS[options.fp32_precision] if dtype in (FLOAT32, COMPLEX64) else 1
 
 
 class Schedule(NamedTuple):
-    """A tile shape, and the blocks per cluster: 1, or 2 that multicast their loads of `b`."""
+    """How the blocks share out a product."""
 
     tile: Tile
-    cluster: int
+    cluster: int  # 1 block, or 2 that multicast their loads of `b`
+    splits: int = 1  # of K
 
     def __str__(self) -> str:
-        return f"{self.tile} tiles" + " in clusters of 2" * (self.cluster == 2)
+        clusters = " in clusters of 2" * (self.cluster == 2)
+        return f"{self.tile} tiles{clusters}" + f", with {self.splits} splits of K" * (
+            self.splits > 1
+        )
 
 
 class Job(NamedTuple):
@@ -43,7 +68,10 @@ class Job(NamedTuple):
     n: int
     k_bytes: int
     dtype: DType  # the type in which the matrices are multiplied
+    parts: int  # see `part_count`
     batches: int
+    may_split: bool  # K may be split between blocks
+    has_cold_weight: bool  # see `COLD_ROWS`
     is_layer: bool  # other calls are expected to differ only in M
     branches: int  # 2 for a gated activation, which combines the two halves of N, and otherwise 1
     a_straddles: bool  # the rows of `a` are not aligned to L2's 128-byte lines
@@ -66,11 +94,13 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, context: Context, problem: Problem) -> "Job":
-        """Describe a GEMM in float16, bfloat16, TF32 or an 8-bit type."""
+        """Describe a GEMM in float16, bfloat16, float32 or an 8-bit type."""
         target, activation, (m, n, k) = context.target, problem.activation, problem.max_mnk
-        a_form, b_form = forms_of(problem)
+        a_form, b_form = forms_of(context.options, problem)
+        parts = part_count(context.options, problem.dtype)
         matrices = addends(problem)[1].values()
-        is_one_half_matrix = [view.dtype.itemsize for view in matrices] == [2]
+        is_one_half_matrix = [view.dtype.itemsize for view in matrices] == [2] and parts == 1
+        can_store_parts = len(problem.batch_shape) < TMA_BATCH_AXES and not context.saves_memory
         has_whole_vectors = divisor(problem.out.shape[-1]) % 8 == 0  # in each branch
         reduces = problem.epilogue.reduction is not None
         scales = map(problem.epilogue.array, ("row_scale", "column_scale"))
@@ -81,7 +111,12 @@ class Job(NamedTuple):
             n=n,
             k_bytes=k * problem.dtype.itemsize,
             dtype=problem.dtype,
+            parts=parts,
             batches=upper(problem.batches),
+            may_split=may_split(context.options)
+            and can_store_parts
+            and not (reduces or problem.epilogue.is_scaled),
+            has_cold_weight=m <= COLD_ROWS and not problem.batch_shape,
             is_layer=not (problem.batch_shape or problem.k_varies),
             branches=activation.branches,
             a_straddles=a_form.straddles,
@@ -110,7 +145,10 @@ class Job(NamedTuple):
 
     def suits(self, tile: Tile) -> bool:
         """Return True if the kernel can be built with this tile, and would run well."""
-        if tile.n // self.branches % (32 if self.b_is_k_major else SLAB):
+        if tile not in FLOAT32_TILES if self.parts > 1 else tile in FLOAT32_ONLY_TILES:
+            return False
+        box_rows = SWIZZLE_BYTES // self.dtype.itemsize  # of an MN-major matrix
+        if tile.n // self.branches % (32 if self.b_is_k_major else box_rows):
             return False
         if tile.accumulators > max(
             32 * self.branches, _MOST_UNROLLED_GELUS / (self.activation_cost or 1)
@@ -131,6 +169,34 @@ class Job(NamedTuple):
         """Return every schedule that can run with these tiles."""
         clusters = (1, 2) if self.sm_count > 1 else (1,)
         return [Schedule(t, cluster) for t in tiles if self.suits(t) for cluster in clusters]
+
+    def split(self, count: int) -> "Job":
+        """Return the job of the bare partial products, when K is split about `count` ways."""
+        if count == 1:
+            return self
+        steps = ceil_div(self.steps, count)
+        return self._replace(
+            k_bytes=steps * SWIZZLE_BYTES,
+            batches=self.batches * ceil_div(self.steps, steps),
+            stores_by_tma=self.n % 4 == 0,
+            **_BARE,
+        )
+
+    def split_schedules(self, tiles: Iterable[Tile]) -> Iterator[Schedule]:
+        """Yield the schedules whose split of K just fills the GPU once or a few times."""
+        for schedule in self._replace(**_BARE).schedules(tiles) if self.may_split else ():
+            waves = range(1, _MOST_SPLIT_WAVES + 1)
+            counts = {each * self.sm_count // self.tiles(schedule) for each in waves}
+            most_steps = {ceil_div(self.steps, count) for count in counts if count > 1}
+            for steps in sorted(most_steps - {self.steps, 1}):
+                yield schedule._replace(splits=ceil_div(self.steps, steps))
+
+    def can_run(self, schedule: Schedule) -> bool:
+        """Return True if a schedule, which may have been tuned for other sizes, is possible."""
+        job = self.split(schedule.splits)
+        can_split = self.may_split and job.batches == self.batches * schedule.splits
+        is_possible = job.suits(schedule.tile) and schedule.cluster <= self.sm_count
+        return is_possible and (schedule.splits == 1 or can_split)
 
     def tiles(self, schedule: Schedule) -> int:
         """Count the tiles, including the empty ones that complete a cluster."""

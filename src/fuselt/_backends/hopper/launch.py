@@ -7,10 +7,11 @@ from fuselt._backends.hopper.job import Job, Schedule
 from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
 from fuselt._backends.hopper.tiles import PATCH_ROWS, SharedMemory, Tile
 from fuselt._backends.hopper.work import work_of
-from fuselt._dtypes import FLOAT32
+from fuselt._dtypes import BFLOAT16, FLOAT32
 from fuselt._jit.arguments import TensorMap
-from fuselt._jit.wgmma import SLAB, SWIZZLE_BYTES, Place, wgmma_source
+from fuselt._jit.wgmma import SWIZZLE_BYTES, Place, wgmma_source
 from fuselt._passes.reduce import Groups, reduced_in_groups
+from fuselt._passes.split_k import summed_in_parts
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import add_product_kernel, all_aligned
 from fuselt._plan.precision import compute_type
@@ -21,17 +22,17 @@ from fuselt._problem.sizes import round_up
 from fuselt._problem.views import View
 
 _PLACES: dict[bool, Place] = {True: "k-major", False: "mn-major"}
+_PRODUCTS = {2: "three", 3: "six"}  # by the number of parts
 _THREADS = 384  # two consumer warpgroups and one producer warpgroup
 
 
-def _matrix_map(view: View, rows: int, *, is_k_major: bool, parts: int) -> TensorMap:
-    """Return the tensor map that loads a tile's `rows` of a matrix, with `parts` TMA copies."""
+def _matrix_map(view: View, job: Job, rows: int, *, is_k_major: bool, copies: int) -> TensorMap:
+    """Return the tensor map that loads a tile's `rows` of a matrix, in that many TMA `copies`."""
     stage_k = SWIZZLE_BYTES // view.dtype.itemsize
     if not is_k_major:
-        return TensorMap.of_matrices(view.transposed(), (stage_k // parts, SLAB))
-    return replace(
-        TensorMap.of_matrices(view, (rows // parts, stage_k)), rounds_to_tf32=view.dtype == FLOAT32
-    )
+        return TensorMap.of_matrices(view.transposed(), (stage_k // copies, stage_k))
+    is_tf32 = view.dtype == FLOAT32 and job.parts == 1
+    return replace(TensorMap.of_matrices(view, (rows // copies, stage_k)), rounds_to_tf32=is_tf32)
 
 
 def _patch_columns(problem: Problem, job: Job, tile: Tile) -> int:
@@ -42,27 +43,41 @@ def _patch_columns(problem: Problem, job: Job, tile: Tile) -> int:
 
 
 def add_launch(builder: Builder, problem: Problem, job: Job, schedule: Schedule) -> None:
-    """Add the kernel, and for a reduction the launch that merges the tiles' results."""
-    if not problem.epilogue.reduction:
+    """Add the kernel, and for split-K or a reduction the launch that merges its results."""
+    builder.note(f"takes {schedule}")
+    if job.parts > 1:
+        builder.note(f"float32 runs as {_PRODUCTS[job.parts]} bfloat16 products")
+    if schedule.splits > 1:
+        with summed_in_parts(builder, problem, schedule.splits) as partial:
+            _add_kernel(builder, partial, job, schedule, None)
+    elif problem.epilogue.reduction:
+        width = job.span_tiles(schedule.tile) * schedule.tile.n // job.branches
+        with reduced_in_groups(builder, problem.epilogue, width) as groups:
+            _add_kernel(builder, problem, job, schedule, groups)
+    else:
         _add_kernel(builder, problem, job, schedule, None)
-        return
-    width = job.span_tiles(schedule.tile) * schedule.tile.n // job.branches
-    with reduced_in_groups(builder, problem.epilogue, width) as groups:
-        _add_kernel(builder, problem, job, schedule, groups)
+
+
+def _wgmma_source(problem: Problem, job: Job, tile: Tile, is_k_major: tuple[bool, bool]) -> str:
+    if job.parts > 1:
+        return wgmma_source(BFLOAT16, BFLOAT16, tile.n, ("registers", "k-major"))
+    a, b = (_PLACES[each] for each in is_k_major)
+    return wgmma_source(problem.a.dtype, problem.b.dtype, tile.n, (a, b))
 
 
 def _add_kernel(
-    builder: Builder, problem: Problem, job: Job, schedule: Schedule, groups: Groups | None
+    builder: Builder, problem: Problem, whole: Job, schedule: Schedule, groups: Groups | None
 ) -> None:
-    tile, cluster = schedule
-    a_is_k_major, b_is_k_major = (form.is_k_major for form in forms_of(problem))
+    (tile, cluster, splits), job = schedule, whole.split(schedule.splits)
+    a_is_k_major, b_is_k_major = (form.is_k_major for form in forms_of(builder.options, problem))
     patch_columns = _patch_columns(problem, job, tile)
-    memory = SharedMemory.of(tile, patch_columns * job.result_bytes)
+    memory = SharedMemory.of(tile, patch_columns * job.result_bytes, job.parts)
     # TMA is slow to zero-fill out-of-bounds rows. Their results are never stored, so skip them.
-    a_rows = min(tile.m, round_up(job.m, 8)) if a_is_k_major else tile.m
-    b_parts = max(cluster, job.branches) if b_is_k_major else cluster
-    a_map = _matrix_map(problem.a, a_rows, is_k_major=a_is_k_major, parts=1)
-    b_map = _matrix_map(problem.b, tile.n, is_k_major=b_is_k_major, parts=b_parts)
+    # But float32 must not leave them as they are, since garbage there could take the slow path.
+    a_rows = min(tile.m, round_up(job.m, 8)) if a_is_k_major and job.parts == 1 else tile.m
+    b_copies = max(cluster, job.branches) if b_is_k_major else cluster
+    a_map = _matrix_map(problem.a, job, a_rows, is_k_major=a_is_k_major, copies=1)
+    b_map = _matrix_map(problem.b, job, tile.n, is_k_major=b_is_k_major, copies=b_copies)
     stores = tuple(
         TensorMap.of_matrices(v, (PATCH_ROWS, patch_columns)) for v in tma_outputs(problem)
     )
@@ -71,13 +86,12 @@ def _add_kernel(
     inputs = (view for name, view in problem.epilogue.arrays() if not role_of(name).is_output)
     reads_out = any(view.address == problem.out.address for view in inputs)
     grid = (job.blocks(schedule), 1, 1)
-    builder.note(f"takes {schedule}")
     add_product_kernel(
         builder,
         Path(__file__).with_name("hopper_reduce.cu" if groups else "hopper.cu"),
         LaunchShape(grid, (_THREADS, 1, 1), (cluster, 1, 1), memory.total_bytes),
         problem,
-        work_of(job, schedule),
+        work_of(whole, schedule),
         constants={
             "Source": problem.dtype,
             "THREADS": _THREADS,
@@ -86,7 +100,10 @@ def _add_kernel(
             "PINGPONG": tile.is_pingpong,
             "SWEEPS": job.span_tiles(tile) > 1,
             "SUMS_BY_STAGE": job.sums_by_stage,
+            "SPLITS_K": splits > 1,
+            "PARTS": job.parts,
             "STAGES": memory.stages,
+            "PART_STAGES": memory.part_stages,
             "PATCH_COLUMNS": patch_columns,
             "PATCH_BUFFERS": memory.patch_buffers,
             "A_IS_K_MAJOR": a_is_k_major,
@@ -104,15 +121,13 @@ def _add_kernel(
             "a": a_map,
             "b": b_map,
             "stores": stores or (b_map,),  # C has no empty arrays, so pass an unused map
-            "k": problem.k,
+            "k": job.k_bytes // problem.dtype.itemsize if splits > 1 else problem.k,
             "stage_bytes": (a_rows + tile.n) * SWIZZLE_BYTES,
             "keeps_tiles_apart": int(reads_out or groups is not None),
             "span_columns": groups.width if groups else 0,
             "band_height": job.band_height(tile),
             **(groups.arguments() if groups else {}),
         },
-        preamble=wgmma_source(
-            problem.a.dtype, problem.b.dtype, tile.n, (_PLACES[a_is_k_major], _PLACES[b_is_k_major])
-        ),
+        preamble=_wgmma_source(problem, job, tile, (a_is_k_major, b_is_k_major)),
         compute_type=compute_type(builder.options, problem),
     )

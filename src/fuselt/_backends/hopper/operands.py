@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-from fuselt._dtypes import FLOAT8S, HALVES, DType
+from fuselt._dtypes import FLOAT8S, DType
 from fuselt._jit.wgmma import SWIZZLE_BYTES
+from fuselt._options import Options
 from fuselt._passes.copy import aligned_copy
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import all_aligned, suits_tma
+from fuselt._plan.precision import uses_tf32
 from fuselt._problem.epilogue import role_of
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import Size, divisor, padded, static, upper
@@ -46,9 +48,10 @@ def _form_of(view: View, problem: Problem, *, must_be_k_major: bool) -> Form:
     return Form(is_k_major=is_thin or not view.prefers_column_major, is_copied=True)
 
 
-def forms_of(problem: Problem) -> tuple[Form, Form]:
+def forms_of(options: Options, problem: Problem) -> tuple[Form, Form]:
     """Return the forms of `a` and `b`."""
-    is_fixed = problem.dtype not in HALVES  # wgmma reads MN-major operands only in 16-bit types
+    # wgmma reads MN-major operands only in 16-bit types, which a split float32 becomes too.
+    is_fixed = problem.dtype.itemsize == 1 or uses_tf32(options, problem)
     # A TMA box must start on a 16-byte boundary, even in the second half of a gated weight.
     splits_a_vector = problem.activation.gated and divisor(problem.out.shape[-1]) % 8 != 0
     return (
@@ -75,7 +78,7 @@ def _in_form(builder: Builder, name: str, view: View, dtype: DType, form: Form) 
 
 def with_addressable_matrices(builder: Builder, problem: Problem) -> Problem:
     """Return the problem with a copy of each matrix that TMA cannot read in place."""
-    a_form, b_form = forms_of(problem)
+    a_form, b_form = forms_of(builder.options, problem)
     b = _in_form(builder, "the weight", problem.b, _type_of(problem.b, problem), b_form)
     if a_form.is_copied:
         builder.require_room()  # if `a` is cut into pieces, each must be worth a launch

@@ -7,9 +7,14 @@
 // takes half of the rows of every tile. In a cluster of two, the blocks take tiles that are
 // adjacent along M, and share their loads of `b` by multicast.
 //
+// float32 operands are loaded in the same way, and then split into bfloat16 on their way to the
+// tensor cores; see float32_split.cuh. With SPLITS_K, the first batch axis indexes ranges of K that
+// are each `p.k` long.
+//
 // layout.cuh defines a slab (64 rows of an operand in one stage), and scheduler.cuh defines a span
 // (the tiles that a block takes as one unit of work).
 
+#include "float32_loop.cuh"
 #include "layout.cuh"
 #include "pipeline.cuh"
 #include "scheduler.cuh"
@@ -20,12 +25,13 @@
 template <int CLUSTER>
 __forceinline__ void load_stage(const Arguments& p, const Tile& tile, int k, int rank, Ring ring) {
   u32 a = ring.stage_address(), b = a + A_BYTES, full = ring.full_barrier();
+  if constexpr (SPLITS_K) k += tile.batch[2 - BATCH_AXES] * int(p.k);
   if constexpr (A_IS_K_MAJOR) {
     load_box<1>(a, p.a, tile.at(k, tile.row), full);
   } else {
 #pragma unroll
-    for (int slab = 0; slab < TILE_M / SLAB; ++slab)
-      load_box<1>(a + slab * SLAB_BYTES, p.a, tile.at(tile.row + slab * SLAB, k), full);
+    for (int box = 0; box < TILE_M / TILE_K; ++box)
+      load_box<1>(a + box * BOX_BYTES, p.a, tile.at(tile.row + box * TILE_K, k), full);
   }
   // With a gated activation, the second half of the tile's rows of `b` come from the second half of
   // N.
@@ -42,9 +48,9 @@ __forceinline__ void load_stage(const Arguments& p, const Tile& tile, int k, int
     }
   } else {
 #pragma unroll
-    for (int slab = 0; slab < TILE_N / SLAB; ++slab)
-      load_box<CLUSTER>(b + slab * SLAB_BYTES + rank * (SLAB_BYTES / CLUSTER), p.b,
-                        tile.at(row_of_b(slab * SLAB), k + rank * (TILE_K / CLUSTER)), full);
+    for (int box = 0; box < TILE_N / TILE_K; ++box)
+      load_box<CLUSTER>(b + box * BOX_BYTES + rank * (BOX_BYTES / CLUSTER), p.b,
+                        tile.at(row_of_b(box * TILE_K), k + rank * (TILE_K / CLUSTER)), full);
   }
 }
 
@@ -73,11 +79,20 @@ __forceinline__ void produce(const Arguments& p, const Scheduler& scheduler, Til
     for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.wait_until_empty();
 }
 
+// Return the number of pipeline stages in one tile, and in all of this block's tiles.
+__forceinline__ int tile_steps(const Arguments& p) { return (int(p.k) + TILE_K - 1) / TILE_K; }
+
+__forceinline__ i64 block_steps(const Arguments& p, const Scheduler& scheduler) {
+  i64 tiles = SWEEPS ? 0 : scheduler.spans();
+  for (int span = 0; SWEEPS && scheduler.has_span(span); ++span)
+    tiles += scheduler.tiles_across(p, scheduler.first_tile(span));
+  return tiles * tile_steps(p);
+}
+
 // The main loop for this warpgroup's part of one tile. `turn` is the number of the block's tiles
 // that come before this one, and `is_last` means that none comes after it.
-__forceinline__ void multiply(const Arguments& p, int turn, bool is_last, int first_slab,
-                              Accumulators& sums) {
-  int steps = (int(p.k) + TILE_K - 1) / TILE_K;
+template <class Sums>
+__forceinline__ void multiply(int steps, int turn, bool is_last, int first_slab, Sums& sums) {
   Ring ring(u64(turn) * steps), previous = ring;
   if (PINGPONG && turn > 0) wait_for_turn(turn);
 #pragma unroll 1
@@ -95,11 +110,11 @@ __forceinline__ void multiply(const Arguments& p, int turn, bool is_last, int fi
 
 // The main loop for FP8. The tensor cores keep only 13 bits when they accumulate FP8 products, so
 // each stage is accumulated separately and then added to float32 accumulators.
-__forceinline__ void multiply_by_stage(const Arguments& p, int turn, bool is_last, int first_slab,
-                                       Accumulators& sums) {
-  int steps = (int(p.k) + TILE_K - 1) / TILE_K;
+template <class Sums>
+__forceinline__ void multiply_by_stage(int steps, int turn, bool is_last, int first_slab,
+                                       Sums& sums) {
   Ring ring(u64(turn) * steps);
-  Accumulators part;
+  Sums part;
 #pragma unroll
   for (auto& slab : sums)
 #pragma unroll
@@ -138,8 +153,10 @@ __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Til
       HeldInputs held = prefetch_epilogue(p, tile);
       Accumulators sums;
       epilogue.prepare(sums);
-      if constexpr (SUMS_BY_STAGE) multiply_by_stage(p, span, is_last, first_slab, sums);
-      else multiply(p, SWEEPS ? turn : span, is_last, first_slab, sums);
+      int steps = tile_steps(p), before = SWEEPS ? turn : span;
+      if constexpr (HAS_PARTS) multiply_float32(steps, before, warp * PATCH_ROWS, sums[0]);
+      else if constexpr (SUMS_BY_STAGE) multiply_by_stage(steps, before, is_last, first_slab, sums);
+      else multiply(steps, before, is_last, first_slab, sums);
       epilogue.apply(p, tile, held, sums);
     }
     epilogue.end_span(p, first);
@@ -154,6 +171,7 @@ KERNEL(Arguments p, 1) {
     prefetch_map(p.a);
     prefetch_map(p.b);
     Ring::initialize((PINGPONG ? CONSUMER_WARPS / 2 : CONSUMER_WARPS) * cluster_size());
+    if constexpr (HAS_PARTS) PartRing::initialize(CONSUMER_WARPS, SPLITTER_WARPS);
   }
   if (warp == 0 && is_elected()) TileEpilogue::prefetch_maps(p);
   Scheduler scheduler(p);
@@ -166,7 +184,9 @@ KERNEL(Arguments p, 1) {
 
   if (warp >= CONSUMER_WARPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    if (warp == CONSUMER_WARPS && is_elected()) {
+    if (HAS_PARTS && warp > CONSUMER_WARPS) {
+      split_stages(warp - CONSUMER_WARPS - 1, block_steps(p, scheduler));
+    } else if (warp == CONSUMER_WARPS && is_elected()) {
       if (cluster_size() > 1) produce<2>(p, scheduler, first);
       else produce<1>(p, scheduler, first);
     }

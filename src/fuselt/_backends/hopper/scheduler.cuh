@@ -54,6 +54,7 @@ class Scheduler {
         last_column(last_start(p, p.extent.columns, RESULT_N)) {}
 
   __forceinline__ bool has_span(int span) const { return index(span) < count; }
+  __forceinline__ u32 spans() const { return (count + gridDim.x - 1 - blockIdx.x) / gridDim.x; }
 
   // Return the number of tiles along N in the span that starts with the tile `first`.
   __forceinline__ int tiles_across(const Arguments& p, const Tile& first) const {

@@ -9,6 +9,7 @@ _CONSUMER_WARPS = 8
 _SHARED_BYTES = 227 << 10  # the most that a block can have
 _MOST_STAGES = 16
 _BARRIER_BYTES = 16 * _MOST_STAGES
+_PART_STAGES = {1: 1, 2: 3, 3: 2}  # by the number of parts
 
 
 class Tile(NamedTuple):
@@ -28,30 +29,39 @@ class Tile(NamedTuple):
 
 
 _PINGPONG = {64: (32, 64, 96, 128, 192, 256), 128: (64, 128, 160, 192)}
-_COOPERATIVE = {128: (96, 160, 192, 224, 256)}
+_COOPERATIVE = {128: (32, 64, 96, 128, 160, 192, 224, 256)}
 TILES = {
     str(tile): tile
     for is_pingpong, sizes in ((True, _PINGPONG), (False, _COOPERATIVE))
     for tile in (Tile(m, n, is_pingpong) for m, widths in sizes.items() for n in widths)
 }
 
+# A float32 needs two sets of accumulators, and each split of `b` should serve as many rows as fit.
+FLOAT32_TILES = [TILES[f"cooperative 128x{n}"] for n in (32, 64, 96, 128, 160)]
+# In other types, ping-pong tiles of these sizes are always faster.
+FLOAT32_ONLY_TILES = {TILES[f"cooperative 128x{n}"] for n in (32, 64, 128)}
+
 # Batches of matrices, whose sizes change from call to call, prefer these tiles.
-COMMON_TILES = {TILES[f"pingpong {size}"] for size in ("64x64", "64x128", "128x128")}
+COMMON_TILES = [TILES[f"pingpong {size}"] for size in ("64x64", "64x128", "128x128")]
+COMMON_TILES += [TILES[f"cooperative {size}"] for size in ("128x64", "128x128")]
 
 
 class SharedMemory(NamedTuple):
     """A ring of stages, each consumer warp's staging buffers for TMA stores, and the barriers."""
 
     stages: int
+    part_stages: int  # in a second ring, for the bfloat16 parts of a float32 `b`
     patch_buffers: int
     total_bytes: int
 
     @classmethod
-    def of(cls, tile: Tile, patch_row_bytes: int) -> "SharedMemory":
+    def of(cls, tile: Tile, patch_row_bytes: int, parts: int) -> "SharedMemory":
         """Take as many stages as fit beside one buffer, then a second buffer if that fits."""
         stage = (tile.m + tile.n) * SWIZZLE_BYTES
         buffer = _CONSUMER_WARPS * PATCH_ROWS * patch_row_bytes
-        room = _SHARED_BYTES - _BARRIER_BYTES
+        part_stages = _PART_STAGES[parts]
+        fixed = _BARRIER_BYTES + (parts > 1) * part_stages * parts * tile.n * SWIZZLE_BYTES // 2
+        room = _SHARED_BYTES - fixed
         stages = min((room - buffer) // stage, _MOST_STAGES)
         buffers = min((room - stages * stage) // buffer, 2)
-        return cls(stages, buffers, stages * stage + buffers * buffer + _BARRIER_BYTES)
+        return cls(stages, part_stages, buffers, fixed + stages * stage + buffers * buffer)

@@ -4,7 +4,8 @@
 
 // Issue and commit the product of the stage's tiles, which are at the shared addresses `a` and `b`.
 // The product is added to the accumulators if `accumulates` is set, and otherwise overwrites them.
-__forceinline__ void start_stage_product(Accumulators& sums, u32 a, u32 b, bool accumulates) {
+template <class Sums>
+__forceinline__ void start_stage_product(Sums& sums, u32 a, u32 b, bool accumulates) {
   fence_for_products();
 #pragma unroll
   for (int i = 0; i < INSTRUCTIONS_PER_SLAB; ++i)

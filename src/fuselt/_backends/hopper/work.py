@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from fuselt._backends.hopper.job import Job, Schedule
-from fuselt._backends.hopper.tiles import COMMON_TILES, TILES, Tile
+from fuselt._backends.hopper.tiles import COMMON_TILES, FLOAT32_TILES, TILES, Tile
 from fuselt._jit.wgmma import SWIZZLE_BYTES
 from fuselt._plan.calibration import estimate_us
 from fuselt._plan.compiling import TYPICAL_ROWS, best_few
@@ -14,6 +14,8 @@ from fuselt._problem.sizes import bucket_top, ceil_div
 
 # Tensor cores take as long on a byte of K in any type, so this is M x N x bytes for each clock.
 _TENSOR_RATE = 4096
+# By the number of parts: the bytes of bfloat16 that are multiplied for each byte of float32.
+_TENSOR_PASSES = {1: 1, 2: 1.5, 3: 3}
 _PARTIAL_BYTES = 16  # written and read for each partial result of a reduction
 
 
@@ -25,7 +27,7 @@ def _traffic(job: Job, schedule: Schedule) -> Traffic:
     if job.reduces:
         spans = job.tiles(schedule) // job.span_tiles(schedule.tile)
         size += spans * schedule.tile.m * _PARTIAL_BYTES
-    cold = weights * (job.m <= COLD_ROWS and job.batches == 1)
+    cold = weights * job.batches * job.has_cold_weight
     unaligned = one_array * (not job.stores_by_tma)
     written = one_array * (not job.reduces)
     extras = {
@@ -39,7 +41,8 @@ def _traffic(job: Job, schedule: Schedule) -> Traffic:
 
 def work_of(job: Job, schedule: Schedule) -> Work:
     """Count what the kernel does."""
-    (tile, cluster), tiles, blocks = schedule, job.tiles(schedule), job.blocks(schedule)
+    job = job.split(schedule.splits)
+    (tile, cluster, _), tiles, blocks = schedule, job.tiles(schedule), job.blocks(schedule)
     waves, sm_count = ceil_div(tiles, blocks), job.target.sm_count
     busy, steps = tiles / waves / sm_count, waves * job.steps  # `busy` is a share of the SMs
 
@@ -51,7 +54,8 @@ def work_of(job: Job, schedule: Schedule) -> Work:
     sharers = cluster if waves > 1 or job.n >= 16 * tile.n or job.b_straddles else 1
     l2_rows = a_rows + tile.n / sharers
     port_users = 2 if 2 * blocks > sm_count else 1  # two SMs share one port to L2
-    tensor = steps * tile.m * tile.n * SWIZZLE_BYTES / _TENSOR_RATE
+    rate = _TENSOR_RATE / _TENSOR_PASSES[job.parts]
+    tensor = steps * tile.m * tile.n * SWIZZLE_BYTES / rate
 
     # The epilogue of one tile, for each thread of the warpgroups that run it.
     elements = tile.accumulators / job.branches
@@ -96,6 +100,7 @@ def work_of(job: Job, schedule: Schedule) -> Work:
         "steps": steps,
         "MN-major steps": steps * job.mn_major_matrices,
         "steps by stage": steps * job.sums_by_stage,
+        "split columns": steps * tile.n * (job.parts > 1),
         "thin steps": steps * job.gathers_short_runs,
         "steps in clusters": steps * (cluster - 1),
         "ragged steps": waves * (job.k_bytes % SWIZZLE_BYTES != 0) * (a_rows + tile.n),
@@ -109,11 +114,11 @@ def work_of(job: Job, schedule: Schedule) -> Work:
     l2 = {"L2 rows": steps * l2_rows * busy, "L2 straddling": steps * straddling * busy / sharers}
     power = {"powered tensor": tensor * busy, "powered rows": steps * l2_rows * busy}
     return Work(
-        f"hopper {type_label(job.dtype)}",
+        f"hopper {type_label(job.dtype)}" + f" in {job.parts} parts" * (job.parts > 1),
         serial,
         (tensor_cores, warpgroup, producer, port, l2, power),
         _traffic(job, schedule),
-        job.batches * job.m * job.n * job.k_bytes / _TENSOR_RATE / sm_count,
+        job.batches * job.m * job.n * job.k_bytes / rate / sm_count,
         is_ours=True,
         reuse=Reuse.RARE if job.batches > 1 and tile not in COMMON_TILES else Reuse.WIDE,
     )
@@ -123,15 +128,18 @@ def work_of(job: Job, schedule: Schedule) -> Work:
 def _tiles_of_layer(layer: Job) -> list[Tile]:
     """Return the few tiles that together serve all the row counts of a layer best."""
     tiles = [tile for tile in TILES.values() if layer.suits(tile)]
-    jobs = [layer._replace(m=rows) for rows in TYPICAL_ROWS]
+    jobs = [layer._replace(m=rows, has_cold_weight=rows <= COLD_ROWS) for rows in TYPICAL_ROWS]
     times = [[estimate_us(job.target, work_of(job, Schedule(t, 1))) for job in jobs] for t in tiles]
     return [tiles[index] for index in best_few(np.array(times))]
 
 
 def schedules_for(job: Job) -> list[Schedule]:
     """Return the schedules that compete for a job."""
+    splitting = [*job.split_schedules(FLOAT32_TILES if job.parts > 1 else COMMON_TILES)]
     if not job.is_layer:
-        return job.schedules()
+        return job.schedules() + splitting
     # Layers of nearly the same size share one search.
-    layer = job._replace(m=0, n=bucket_top(job.n), k_bytes=bucket_top(job.k_bytes))
-    return job.schedules(_tiles_of_layer(layer))
+    layer = job._replace(
+        m=0, n=bucket_top(job.n), k_bytes=bucket_top(job.k_bytes), has_cold_weight=False
+    )
+    return job.schedules(_tiles_of_layer(layer)) + splitting
