@@ -30,8 +30,8 @@ cdef struct MatmulScalars:  # in the order of `Matmul.scalars`
     double of_activation[1 + MOST_PARAMETERS]
 
 cdef tuple REDUCTIONS = get_args(Reduction)
-# Its `numbers` hold the default slope, so they also serve any activation that is given by name
-# alone.
+# `NO_ACTIVATION.numbers` holds the default leaky ReLU slope, so it can also supply the scalars for
+# any activation that is given by name alone.
 cdef Binding NO_ACTIVATION = binding_of(None)
 cdef object Quantized = quantized.Quantized
 cdef tuple NOT_QUANTIZED = (None, None, None)  # no scale, zero point or order

@@ -1,7 +1,8 @@
-"""The one list of backends.
+"""The list of backends.
 
-The chooser compares them by their estimates, and a tie goes to the earlier one. The general ones
-come last, each the fallback of the one before. The very last takes any product, with no scratch.
+The planner takes the backend with the lowest estimated time, and a tie goes to the one that is
+listed first. The last three are general-purpose, and each of them is the fallback for the one
+before it. `reference` can run any GEMM, and needs no scratch memory.
 """
 
 from typing import Any
@@ -22,5 +23,5 @@ BACKENDS: list[Backend[Any]] = [
 
 
 def forcible_names() -> list[str]:
-    """Return what the option `backend` takes besides "auto"."""
+    """Return the values that the `backend` option accepts, other than "auto"."""
     return [backend.name for backend in BACKENDS if backend.can_be_forced]

@@ -33,6 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     try:
         print(json.dumps(report.record, indent=1) if arguments.json else report.text, flush=True)
-    except BrokenPipeError:  # as under `| head`; Python would complain again when it exits
+    except BrokenPipeError:  # as under `| head`; stop Python from reporting it again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0 if report.passed else 1

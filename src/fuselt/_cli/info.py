@@ -41,7 +41,7 @@ def _noted_in(problems: list[str]) -> Iterator[None]:
     try:
         yield
     except FuseltError as error:
-        if str(error) not in problems:  # a missing CuPy fails every look-up in the same words
+        if str(error) not in problems:  # if CuPy is missing, every query raises the same error
             problems.append(str(error))
 
 

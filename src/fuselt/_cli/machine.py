@@ -1,4 +1,4 @@
-"""The current GPU, described without loading cuBLAS, which may be what is missing."""
+"""Describing the current GPU without loading cuBLAS, so that this works if cuBLAS is missing."""
 
 from typing import NamedTuple
 

@@ -9,13 +9,14 @@ cdef class CachedPlan:
     cdef object planned
     cdef str nvtx_label
     cdef bytes key
-    cdef int64_t owner  # its dispatcher's token
+    cdef int64_t owner  # the `token` of the dispatcher that made this plan
     cdef Program program
     cdef tuple new_results
     cdef bint is_loaded, is_hot
-    cdef int exact  # in a marker, the variables that a plan must know exactly
-    cdef CachedPlan replacement  # runs in its place for good, since one of its steps has failed
-    cdef CachedPlan leaner  # runs in its place whenever its scratch cannot be had
+    # For an entry without a program, a bit mask of the size variables that must be constants.
+    cdef int exact
+    cdef CachedPlan replacement  # the plan that permanently replaces this one after a step fails
+    cdef CachedPlan leaner  # the plan to run when this one's scratch cannot be allocated
 
     cdef bint is_valid_for(self, const Frame* frame) except -1
     cdef int load(self) except -1

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False
-"""The cache of plans, each ready to run and able to fall back."""
+"""The cache of executable plans, and the switch to a fallback plan when one fails."""
 
 from libc.string cimport memcmp
 
@@ -13,8 +13,9 @@ from fuselt._tuning.choices import TunedChoices
 
 MAX_PLANS = 4096
 
-cdef dict plans = {}  # by their keys' digests, the next to be considered for eviction first
-cdef list retired = []  # the tokens of dispatchers that are gone, and whose plans are not
+# Maps the hash of a key to its plan. The first entry is the next candidate for eviction.
+cdef dict plans = {}
+cdef list retired = []  # the tokens of destroyed dispatchers whose plans are still cached
 
 
 cdef CachedPlan recall(const Key* key):
@@ -32,7 +33,8 @@ cdef int remember(const Key* key, CachedPlan cached, int64_t owner) except -1:
     cached.key, cached.owner = (<char*>key.words)[:key.size], owner
     while retired:
         forget_plans_of(retired.pop())
-    while len(plans) >= MAX_PLANS:  # a plan that was used since its last turn gets another
+    # Second-chance eviction: a plan that was used since it was last checked moves to the back.
+    while len(plans) >= MAX_PLANS:
         digest = next(iter(plans))
         oldest = plans.pop(digest)
         if oldest.is_hot:
@@ -43,7 +45,10 @@ cdef int remember(const Key* key, CachedPlan cached, int64_t owner) except -1:
 
 
 cdef int retire(int64_t owner) except -1:
-    """Have a dispatcher's plans dropped soon. The collector may call this at any time."""
+    """Mark a dispatcher's plans for removal at the next insertion.
+
+    The removal is deferred because the garbage collector may call this function at any time.
+    """
     retired.append(owner)
     return 0
 
@@ -67,7 +72,7 @@ def plan_count():
 
 
 cdef int forget_plans_for(tuning_keys) except -1:
-    """Drop the plans that were made before these products were tuned."""
+    """Drop the plans with a GEMM in `tuning_keys`, which were made before that GEMM was tuned."""
     cdef CachedPlan cached
     for digest, cached in list(plans.items()):
         if cached.planned is not None and not tuning_keys.isdisjoint(cached.planned.tuned.keys):
@@ -80,7 +85,7 @@ cdef dict sizes_in(const Frame* frame):
 
 
 cdef tuple coded(tuple shape):
-    """Return a result's shape for `shape_in`: a variable is the negative of its slot."""
+    """Encode an output's shape for `shape_in`. A dynamic size becomes minus its frame index."""
     return tuple([
         -(FIRST_SIZE_SLOT + SIZE_NAMES.index(*size.names)) if isinstance(size, Dynamic) else size
         for size in shape
@@ -114,9 +119,10 @@ cdef CachedPlan make_plan(attempt, const Frame* frame, bint may_tune):
 
 
 cdef class CachedPlan:
-    """A plan with its program, ready to run and to fall back.
+    """A cache entry: a plan, the `Program` that executes it, and its fallback plans.
 
-    One with no program is a marker: no plan serves its buckets, so look up some sizes exactly.
+    An entry without a program is a *marker*. It records that no single plan can serve the key's
+    ranges of sizes, so the caller must look again with the sizes in `exact` as constants.
     """
 
     def __init__(self, planned):
@@ -169,7 +175,7 @@ cdef class CachedPlan:
         backend = planned.plan.steps[failure.index].backend
         attempt = planned.attempt.after_failure(error, backend, frame.stream)
         replacement = make_plan(attempt, frame, False)
-        if self.replacement is None:  # another thread may have met the failure too
+        if self.replacement is None:  # another thread may already have replaced the plan
             self.replacement = replacement
         if planned.may_have_lost_input(failure):
             error.add_note("an input may have been overwritten, so the call was not retried")

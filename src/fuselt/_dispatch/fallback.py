@@ -31,7 +31,7 @@ _defects_warned_of: set[str] = set()
 
 @dataclass(frozen=True)
 class Attempt:
-    """One way to plan a call: the preferred way, or what is left after things went wrong.
+    """The state for planning a call, including what has been ruled out by earlier failures.
 
     The methods take the call's dynamic `sizes` only to put them in messages.
     """
@@ -39,15 +39,15 @@ class Attempt:
     call: CheckedCall
     failed: frozenset[str] = frozenset()  # the names of the backends that have failed
     saves_memory: bool = False
-    fallbacks: tuple[str, ...] = ()  # what went wrong
-    capture_note: str | None = None  # why a capture in progress has ruled backends out
+    fallbacks: tuple[str, ...] = ()  # a message for each failure so far
+    capture_note: str | None = None  # why a stream capture has ruled out some backends
 
     def _context(self, tuned_choice: Callable[[AnyProblem], Choice] = lambda _: {}) -> Context:
         device, options = self.call.device, self.call.options
         return Context(device, options, BACKENDS, tuned_choice, self.failed, self.saves_memory)
 
     def build(self, tuned_choice: Callable[[AnyProblem], Choice]) -> Plan:
-        """Return the plan, with no fallback."""
+        """Build the plan. Unlike `plan_with_fallback`, do not retry if a backend fails."""
         call, builder = self.call, Builder(self._context(tuned_choice), fallbacks=[*self.fallbacks])
         if self.capture_note:
             builder.note(self.capture_note)
@@ -60,10 +60,12 @@ class Attempt:
         return builder.build()
 
     def plan_with_fallback(self, tuned: TunedChoices, sizes: Mapping[str, int]) -> "Planned":
-        """Build the plan, passing over any backend that finds that it cannot do its part."""
+        """Build the plan. If a backend raises an error while planning, plan again without it."""
         options = self.call.options
         try:
-            if options.autotune:  # find out which sizes must be exact before any is tuned for
+            # Plan once without tuning. If a dynamic size must be a constant, this raises before any
+            # time is spent on tuning for a range of sizes.
+            if options.autotune:
                 self.build(lambda _: {})
             plan = self.build(tuned)
         except BackendError as error:
@@ -91,11 +93,11 @@ class Attempt:
         return Planned(self, plan, tuned)
 
     def after_failure(self, error: Exception, backend: str | None, stream: int) -> "Attempt":
-        """Return what to try after a step of `backend` failed, or raise if there is nothing."""
+        """Return the next attempt after a step of `backend` failed, or raise if there is none."""
         if not is_intact(stream):
             error.add_note("the CUDA context or the stream's capture is broken")
             raise error from None
-        if shortage := as_shortage(error):  # a kernel found no room to load
+        if shortage := as_shortage(error):  # there was no memory to load a kernel
             raise shortage from None
         if backend is None:
             raise error from None
@@ -103,7 +105,11 @@ class Attempt:
         return self._falling_back(error, str(error).splitlines()[0], backend)
 
     def after_shortage(self, plan: Plan, error: MemoryError, sizes: Mapping[str, int]) -> "Attempt":
-        """Return what to try when the plan's scratch cannot be had: less of it, and then none."""
+        """Return the next attempt after the plan's scratch could not be allocated.
+
+        The first retry uses less scratch. The second uses the `reference` backend, which needs
+        none.
+        """
         *others, last = (backend.name for backend in BACKENDS)
         if plan.backend == last or self.failed.issuperset(others):
             raise error
@@ -124,7 +130,7 @@ class Attempt:
 
 
 class Planned(NamedTuple):
-    """A plan, and how it came about."""
+    """A plan, with the attempt and the tuned choices from which it was built."""
 
     attempt: Attempt
     plan: Plan
@@ -143,7 +149,7 @@ class Planned(NamedTuple):
         return error
 
     def may_have_lost_input(self, failure: StepError) -> bool:
-        """Say whether the steps that ran may have overwritten something that the call reads."""
+        """Return True if the steps that ran may have overwritten one of the call's inputs."""
         call = self.attempt.call
         if not (call.overlapping or call.operation.updates_outputs):
             return False
@@ -151,7 +157,7 @@ class Planned(NamedTuple):
         return any(given & step.writes for step in self.plan.steps[: failure.started])
 
     def announce(self) -> None:
-        """Warn of a fallback and of library defects, once, before the plan first runs."""
+        """Warn of fallbacks and of cuBLAS defects. This is called before the plan's first run."""
         plan = self.plan
         for message in plan.warnings:
             if message not in _defects_warned_of:

@@ -40,7 +40,7 @@ def nvrtc_version() -> tuple[int, int]:
 
 
 def _nvrtc_build() -> tuple[int, ...]:
-    """Identify this NVRTC. Its updates fix bugs and keep its version, but differ in size."""
+    """Identify this build of NVRTC. Updates keep the version number, so use the file size too."""
     return *nvrtc_version(), Path(loading.load("nvrtc").path).stat().st_size
 
 

@@ -86,7 +86,7 @@ class Layer(ActivatedOperation):
     def _with_padding(self, views: Views) -> dict[str, View]:
         parameters = ("weight", "bias") if self.is_prepared else ()
         padded = {name: with_padding(v) if name in parameters else v for name, v in views.items()}
-        if parts := views.get("b_parts"):  # `SplitWeight` leaves spare rows, but no spare columns
+        if parts := views.get("b_parts"):  # `SplitWeight` pads the rows, but not the columns
             padded["b_parts"] = parts._replace(padding=(padded["weight"].padding[0], 0))
         return padded
 

@@ -29,7 +29,7 @@ class ActivationBackward(NamedTuple):
     """The kernel's operands. Every view is a matrix, and an output that is not needed is None."""
 
     activation: Activation
-    dtype: DType  # of the layer's result
+    dtype: DType  # the dtype of the layer's output
     dy: View
     saved: View | None = None  # what the forward pass saved; see _problem/saved.py
     dz: View | None = None

@@ -12,7 +12,7 @@ from fuselt._problem.views import View
 
 
 def copy(builder: Builder, source: View, out: View, summary: str) -> None:
-    """Convert `source` into the top left of `out`, and fill the rest with zeros."""
+    """Copy `source` to the top left of `out`, converting its dtype, and zero the rest of `out`."""
     while len(out.shape) < 2:
         axis = -1 - len(out.shape)
         source, out = source.with_new_axis(axis), out.with_new_axis(axis)

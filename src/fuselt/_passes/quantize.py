@@ -42,7 +42,7 @@ def _launch_shape(target: Target, out: View, width: int, *, per_row: bool) -> La
 
 
 def _by_magnitude(builder: Builder, source: View, out: View, scale: View, *, per_row: bool) -> None:
-    """Quantise with one scale per row, or one in all. `out` may be wider than `source`."""
+    """Quantise with per-row or per-tensor scales. `out` may be wider than `source`."""
     width = vector_width(source.dtype, out.dtype)
     shape = _launch_shape(builder.target, out, width, per_row=per_row)
     blocks = 0 if per_row else math.prod(shape.grid)

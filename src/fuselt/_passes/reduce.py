@@ -50,7 +50,7 @@ class Groups(NamedTuple):
         }
 
     def arguments(self, first_column: int = 0) -> dict[str, Partials]:
-        """Return the arguments for a kernel that starts at `first_column`, a group's first."""
+        """Return the arguments of a kernel that starts at `first_column`, a multiple of `width`."""
         first, views = first_column // self.width, (self.values, self.extras)
         values, extras = (Matrix.of(v.sliced(-1, first, upper(v.shape[-1]))) for v in views)
         return {"partials": Partials(values, extras, self.width)}

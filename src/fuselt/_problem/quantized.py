@@ -1,4 +1,7 @@
-"""Quantised matrices, and a layer that has one."""
+"""Descriptions of quantised matrices, and of a layer with a quantised weight.
+
+A *code* is a stored int4, int8 or FP8 value. A *block* is a rectangle of codes that share a scale.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,28 +12,29 @@ from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.sizes import Size, ceil_div, static, times, upper
 from fuselt._problem.views import View
 
-Block: TypeAlias = tuple[int, int]  # the rows and columns that share a scale
+Block: TypeAlias = tuple[int, int]  # the height and width of a block
 
 DEFAULT_ZERO_POINT = 8
-# cuBLASLt wants rows of block scales padded to this and no further. It must divide M too.
+# For block-wise scales, cuBLASLt needs each row of scales to be padded to the next multiple of this
+# many elements, and no further. M must be a multiple of it too.
 SCALE_MULTIPLE = 4
-_ENDINGS = ("", "_scale", "_zero_point", "_order")  # of the names of a `Coded`'s arrays
+_ENDINGS = ("", "_scale", "_zero_point", "_order")  # the name suffixes of a `Coded`'s four arrays
 
 
 class Scheme(NamedTuple):
-    """A quantised format and its block. With no block, there is a scale per row or per tensor."""
+    """A quantised format and its block shape. With no block, scales are per row or per tensor."""
 
     format: DType
     block: Block | None = None
 
     @property
     def codes_per_byte(self) -> int:
-        """Two for int4, and otherwise one."""
+        """The number of codes in one byte: 2 for int4, and otherwise 1."""
         return 2 if self.format == INT4 else 1
 
     @property
     def scales_sums(self) -> bool:
-        """Whether the codes can be multiplied as they are, with the scales applied afterwards."""
+        """Whether a GEMM can multiply the codes directly, and then scale its accumulators."""
         return self.block is None and self.format != INT4
 
     @property
@@ -39,11 +43,11 @@ class Scheme(NamedTuple):
         return Scheme(E4M3 if self.format in FLOAT8S else INT8, self.block and (1, self.block[1]))
 
     def logical_shape(self, stored: tuple[Size, ...]) -> tuple[Size, ...]:
-        """Return the shape of the values, given that of the bytes."""
+        """Return the shape of the dequantised array, given the shape of the stored bytes."""
         return (*stored[:-1], *(times(size, self.codes_per_byte) for size in stored[-1:]))
 
     def grid(self, shape: tuple[Size, ...]) -> tuple[Size, ...]:
-        """Return the shape of the blocks' scales, given that of the values."""
+        """Return the shape of the array of block scales, given the dequantised array's shape."""
         assert self.block is not None
         pairs = zip(shape[:-3:-1], self.block[::-1], strict=False)
         counts = [size if side == 1 else ceil_div(static(size), side) for size, side in pairs]
@@ -51,17 +55,17 @@ class Scheme(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """A quantised matrix, or a batch of them: `(data - zero_point) * scale`.
+    """A quantised matrix, or a batch of them, whose values are `(data - zero_point) * scale`.
 
-    `scale` and `zero_point` have an element for each block. With no block they are columns, which
-    repeat one element if that is all there is.
+    `scale` and `zero_point` have one element for each block. If the scheme has no block, they have
+    shape (..., rows, 1), and a per-tensor value is broadcast to that shape.
     """
 
     scheme: Scheme
-    data: View  # its last axis counts bytes
+    data: View  # the codes; the size of the last axis is in bytes
     scale: View
     zero_point: View | None = None
-    order: View | None = None  # column j is stored for column `order[j]` of the values
+    order: View | None = None  # stored column j is column `order[j]` of the dequantised matrix
 
     @classmethod
     def of(
@@ -82,7 +86,7 @@ class Coded(NamedTuple):
 
     @property
     def shape(self) -> tuple[Size, ...]:
-        """The shape of the values."""
+        """The shape of the dequantised array."""
         return self.scheme.logical_shape(self.data.shape)
 
 
@@ -91,9 +95,9 @@ class QuantizedProblem(NamedTuple):
 
     x: View | Coded
     weight: Coded
-    dtype: DType  # of `x`, before any quantising
+    dtype: DType  # the dtype of `x` before quantisation
     epilogue: Epilogue
-    x_scheme: Scheme | None = None  # to which a floating `x` is yet to be quantised, row by row
+    x_scheme: Scheme | None = None  # if set, a floating-point `x` is quantised to it on the fly
 
     def views(self) -> Iterator[tuple[str, View]]:
         """Yield every array, by name."""
@@ -121,16 +125,16 @@ class QuantizedProblem(NamedTuple):
 
     @property
     def max_mnk(self) -> tuple[int, int, int]:
-        """The most that M, N and K can be. M counts the rows of all the matrices in `x`."""
+        """Upper bounds on M, N and K. M counts the rows of all the matrices in `x`."""
         n, k = map(upper, self.weight.shape)
         return math.prod(self.x_data.max_shape[:-1]), n, k
 
     @property
     def x_data(self) -> View:
-        """The elements of `x`, or its codes."""
+        """The array that holds `x`: its codes if it is quantised, and otherwise its values."""
         return self.x.data if isinstance(self.x, Coded) else self.x
 
     @property
     def multiplied_x(self) -> Scheme | None:
-        """The scheme that `x` has when it is multiplied, or None if it is floating."""
+        """The scheme of `x` as the GEMM multiplies it, or None if `x` stays in floating point."""
         return self.x.scheme if isinstance(self.x, Coded) else self.x_scheme

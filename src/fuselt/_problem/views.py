@@ -1,4 +1,4 @@
-"""An array as the planner sees it: a layout in a named buffer, whose address comes at launch."""
+"""An array as the planner sees it: a layout in a named buffer, whose address is set at launch."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ from fuselt._dtypes import UINT8, DType
 from fuselt._problem.sizes import Dynamic, Size, divisor, size_product, static, times, upper
 from fuselt._problem.variables import Address
 
-VECTOR_BYTES = 16  # the widest access; no kernel asks for more alignment than this
+VECTOR_BYTES = 16  # the widest load or store; no kernel needs more alignment than this
 
 _Item = TypeVar("_Item")
 
 
 def alignment_of(*offsets: Size) -> int:
-    """Return the largest power of two, up to `VECTOR_BYTES`, that divides them all."""
+    """Return the largest power of two, up to `VECTOR_BYTES`, that divides all the offsets."""
     return math.gcd(VECTOR_BYTES, *map(divisor, offsets))
 
 
@@ -25,13 +25,13 @@ def dense_strides(shape: Sequence[Size], itemsize: int) -> tuple[Size, ...]:
 
 
 def byte_span(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
-    """Return how far an array's memory starts before its first element, and its length."""
+    """Return the bytes from an array's lowest address to its first element, and its total span."""
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     return -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + itemsize
 
 
 def merged_stride(shape: Sequence[Size], strides: Sequence[Size]) -> Size | None:
-    """Return the one stride that walks these axes in C order, if there is one."""
+    """Return the stride of these axes when flattened in C order, or None if that needs a copy."""
     axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
     for (_, outer), (size, inner) in pairwise(axes):
         if outer != times(size, inner):
@@ -93,7 +93,7 @@ class View(NamedTuple):
 
     @property
     def max_bytes(self) -> int:
-        """The most bytes that the elements can take, counting repeated ones once."""
+        """An upper bound on the elements' size in bytes. A broadcast element counts once."""
         size = self.dtype.itemsize
         for length, stride in zip(self.shape, self.strides, strict=True):
             size *= upper(length) if stride != 0 or length == 0 else 1
@@ -101,19 +101,19 @@ class View(NamedTuple):
 
     @property
     def max_spans(self) -> tuple[int, ...]:
-        """For each axis, the most bytes from its first element to its last."""
+        """For each axis, an upper bound on the bytes from its first element to its last."""
         pairs = zip(self.max_shape, self.max_strides, strict=True)
         return tuple((size - 1) * abs(stride) for size, stride in pairs)
 
     @property
     def is_column_major(self) -> bool:
-        """Whether memory runs down the columns, not along the rows."""
+        """Whether the stride between rows is smaller than the stride between columns."""
         *_, down, across = self.max_strides
         return 1 not in self.shape[-2:] and 0 < abs(down) < abs(across)
 
     @property
     def prefers_column_major(self) -> bool:
-        """Whether to read or copy the matrix as column-major. A single strided row counts."""
+        """Whether to read or copy the matrix as column-major, as a single strided row also is."""
         if self.shape[-2] == 1:
             return upper(self.strides[-1]) > self.dtype.itemsize
         return self.is_column_major
@@ -131,13 +131,16 @@ class View(NamedTuple):
         )
 
     def alignment(self, axes: slice = slice(-1)) -> int:
-        """Return the alignment of every start along `axes`: by default, that of every row."""
+        """Return the alignment in bytes that holds for every index along `axes`.
+
+        By default, this is the alignment of the first element of every row.
+        """
         pairs = zip(self.shape[axes], self.strides[axes], strict=True)
         starts: tuple[Size, ...] = (self.base_alignment, self.offset, *self.dynamic_offsets)
         return alignment_of(*starts, *(stride for size, stride in pairs if size != 1))
 
     def bounds(self) -> tuple[Address, Address]:
-        """Return the address of the lowest byte, and the one past the highest."""
+        """Return the start and the end of the half-open address range that holds the elements."""
         ends = [self, self.moved(self.dtype.itemsize)]
         for size, stride in zip(self.shape, self.strides, strict=True):
             end = upper(stride) > 0
@@ -145,7 +148,7 @@ class View(NamedTuple):
         return ends[0].address, ends[1].address
 
     def moved(self, *offsets: Size) -> "View":
-        """Return the same axes from another start."""
+        """Return the same view with `offsets`, in bytes, added to its address."""
         dynamic = (each for each in offsets if isinstance(each, Dynamic))
         constant = sum(each for each in offsets if not isinstance(each, Dynamic))
         return self._replace(
@@ -153,7 +156,7 @@ class View(NamedTuple):
         )
 
     def with_axes(self, shape: Sequence[Size], strides: Sequence[Size]) -> "View":
-        """Return the same start with other axes."""
+        """Return a view at the same address with another shape and strides."""
         return self._replace(shape=tuple(shape), strides=tuple(strides))
 
     def transposed(self) -> "View":
@@ -165,7 +168,7 @@ class View(NamedTuple):
         )
 
     def sliced(self, axis: int, start: int, stop: int) -> "View":
-        """Keep `start:stop` of an axis, counted from the end."""
+        """Return the slice `start:stop` of `axis`, which must be a negative index."""
         rows, columns = self.padding
         is_cut = stop < static(self.shape[axis])
         return self.moved(times(start, self.strides[axis]))._replace(
@@ -174,7 +177,7 @@ class View(NamedTuple):
         )
 
     def resized(self, rows: Size, columns: Size) -> "View | None":
-        """Move the matrix's edges, or return None if that would pass the padding."""
+        """Shrink each matrix or grow it into its padding. Return None if there is too little."""
 
         def left_over(old: Size, new: Size, spare: int) -> int:
             if new == old:
@@ -190,7 +193,7 @@ class View(NamedTuple):
         return self._replace(shape=shape, padding=(spare_rows, spare_columns))
 
     def with_new_axis(self, axis: int) -> "View":
-        """Insert an axis of size 1, which becomes `axis`, counted from the end."""
+        """Insert an axis of size 1 at `axis`, which is a negative index into the new shape."""
         at = len(self.shape) + 1 + axis
         shape, strides = self.shape, self.strides
         return self.with_axes((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]))
@@ -200,7 +203,7 @@ class View(NamedTuple):
         return self.with_new_axis(-2) if len(self.shape) == 1 else self
 
     def broadcast(self, shape: Sequence[Size]) -> "View":
-        """Repeat the elements to fill `shape`."""
+        """Broadcast the view to `shape`, as NumPy does."""
         own = (0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True))
         return self.with_axes(shape, (*[0] * (len(shape) - len(self.shape)), *own))
 
@@ -222,6 +225,6 @@ class View(NamedTuple):
         return self.with_axes(shape, (stride, self.strides[-1]))
 
     def as_bytes(self) -> "View":
-        """Add a last axis that runs through each element's bytes."""
+        """Return a uint8 view with a new last axis that indexes the bytes of each element."""
         shape = (*self.shape, self.dtype.itemsize)
         return self._replace(dtype=UINT8, shape=shape, strides=(*self.strides, 1), padding=(0, 0))

@@ -1,4 +1,8 @@
-"""Fewer batch axes: those of size 1 go, neighbours merge, and shared weights fold into rows."""
+"""Reducing the number of batch axes.
+
+Axes of size 1 are dropped, and adjacent axes are merged. If the matrices along an axis all share
+one weight, that axis is merged into M.
+"""
 
 from functools import partial
 
@@ -29,6 +33,7 @@ def _merged(problem: Problem, axis: int, *, shared: tuple[str, ...] = ()) -> Pro
 
 def without_axis(view: View, axis: int) -> View:
     """Drop a batch axis along which the view does not move."""
+    # Drop a batch axis whose size is 1 or whose stride is 0.
     shape, strides = view.shape, view.strides
     return view.with_axes(shape[:axis] + shape[axis + 1 :], strides[:axis] + strides[axis + 1 :])
 

@@ -1,7 +1,11 @@
-"""A quantised layer as a floating one, whose weight passes through scratch a band at a time.
+"""Running a quantised layer by dequantising its weight and calling a floating-point GEMM.
 
-Values may lie outside float16's range although the product does not. So in float16 each row is
-divided by a power of two, and the epilogue multiplies that back in, which rounds nothing.
+The weight is dequantised into scratch one *band* at a time. A band is a range of the weight's rows,
+and so of the output's columns.
+
+A dequantised value may be outside float16's range even though the output is not. So in float16,
+each row is divided by a power of two, its *row factor*. The epilogue multiplies the accumulators by
+the same factor, which is exact.
 """
 
 from collections.abc import Callable
@@ -17,17 +21,17 @@ from fuselt._problem.sizes import Size, ceil_div, round_up, static
 from fuselt._problem.views import View
 
 BAND_BYTES = 128 << 20
-_SMALL_BAND_BYTES = 4 << 20  # when memory is short
+_SMALL_BAND_BYTES = 4 << 20  # the band's size when GPU memory is short
 _WIDEST_TILE = 256
 
 
 def _row_factors(builder: Builder, problem: QuantizedProblem, *rows: Size) -> View | None:
-    """Reserve a factor for each row, if the values' type needs them."""
+    """Allocate scratch for the row factors, or return None if the dtype is not float16."""
     return builder.dense_scratch((*rows, 1), FLOAT32) if problem.dtype == FLOAT16 else None
 
 
 def _floating_x(builder: Builder, problem: QuantizedProblem) -> tuple[View, View | None]:
-    """Return the values of `x`, in the weight's stored column order, and their row factors."""
+    """Return `x` in floating point and in the weight's stored column order, with its factors."""
     x, order, factors = problem.x, problem.weight.order, None
     if isinstance(x, Coded):
         factors = _row_factors(builder, problem, *x.shape[:-1])
@@ -36,7 +40,7 @@ def _floating_x(builder: Builder, problem: QuantizedProblem) -> tuple[View, View
 
 
 def _band_width(builder: Builder, problem: QuantizedProblem) -> int:
-    """Return how many of the result's columns to take at a time."""
+    """Return the number of output columns in one band."""
     columns, k = static(problem.epilogue.out.shape[-1]), static(problem.weight.shape[-1])
     budget = _SMALL_BAND_BYTES if builder.context.saves_memory else BAND_BYTES
     column_bytes = problem.epilogue.activation.branches * round_up(k, 8) * problem.dtype.itemsize
@@ -48,7 +52,7 @@ def _band_width(builder: Builder, problem: QuantizedProblem) -> int:
 
 
 def _columns_of(builder: Builder, epilogue: Epilogue, start: int, stop: int) -> Epilogue:
-    """Return the epilogue of a band of the result's columns."""
+    """Return the epilogue for the output columns from `start` to `stop`."""
     columns, bias = static(epilogue.out.shape[-1]), epilogue.array("bias")
     if stop - start == columns:
         return epilogue
@@ -66,7 +70,7 @@ def _columns_of(builder: Builder, epilogue: Epilogue, start: int, stop: int) -> 
 def multiply_dequantized(
     builder: Builder, problem: QuantizedProblem, plan: Callable[[Problem], None]
 ) -> None:
-    """`plan` the product of the operands' values, in the type of `x`."""
+    """Dequantise the operands to the dtype of `x`, and call `plan` on the GEMM of each band."""
     builder.note(f"the weight is dequantised to {problem.dtype} in scratch")
     (x, x_factors), weight = _floating_x(builder, problem), problem.weight
     columns, branches = static(problem.epilogue.out.shape[-1]), problem.epilogue.activation.branches

@@ -1,4 +1,4 @@
-"""A gated activation, for a backend whose own epilogue cannot pair up columns."""
+"""Running a gated activation in an elementwise kernel, for a GEMM that cannot fuse it."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,11 @@ from fuselt._problem.views import VECTOR_BYTES
 
 
 def gate_in_a_pass(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
-    """`plan` the product up to `z`, which is twice as wide as the result, then gate it."""
+    """Call `plan` on a GEMM that writes to scratch, then add a kernel that applies the gate.
+
+    The GEMM's output is twice as wide as the final result. It is the pre-activation `z` if that may
+    be rounded to the output dtype, and otherwise the unrounded accumulators.
+    """
     if not problem.may_round_z:
         sums = builder.scratch(problem.product_shape, problem.accumulator)
         builder.require_room(2 * sums.max_bytes)

@@ -1,4 +1,4 @@
-"""Copies of operands that no kernel could use: ones that overlap an output, or are misaligned."""
+"""Copying the operands that kernels cannot use in place, due to overlap or misalignment."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from fuselt._problem.views import View
 
 
 def _has_misaligned_elements(view: View) -> bool:
-    """Say whether some element is not aligned to its own size, which no kernel can load."""
+    """Return True if an element is not aligned to its own size, so that no kernel can load it."""
     return not view.is_empty and view.alignment(slice(None)) < view.dtype.itemsize
 
 
@@ -31,10 +31,12 @@ def with_safe_operands(
     overlapping: Collection[str],
     in_place: Mapping[str, str],
 ) -> Iterator[dict[str, View]]:
-    """Yield views that kernels can access, of which no input overlaps an output.
+    """Yield views in which every element is aligned and no input overlaps an output unsafely.
 
-    `overlapping` names the inputs that share memory with an output. Those in `in_place` are the
-    very elements of that output and may be read in place: they become its view.
+    `overlapping` names the inputs that share memory with an output, which are copied to scratch.
+    The exceptions are in `in_place`, which maps an input to an output with the same address and
+    layout. Such an input is given that output's view. A misaligned output is computed in scratch,
+    and is copied back after the `with` block.
     """
     safe = dict(views)
     for name, view in views.items():

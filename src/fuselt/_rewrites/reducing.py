@@ -1,4 +1,4 @@
-"""Reducing a product that is never stored whole."""
+"""Splitting a GEMM with a row reduction into pieces, so that M x N values are never stored."""
 
 import math
 from collections.abc import Callable
@@ -12,9 +12,11 @@ from fuselt._problem.problem import Axis, Problem
 from fuselt._problem.sizes import ceil_div, static, upper
 from fuselt._rewrites.pieces import cut_in_half, largest_batch_axis
 
-_MOST_BAND_ELEMENTS = 1 << 30  # of one launch, so that every kernel can count its tiles
+# This limit on the output elements per launch keeps every kernel's tile count from overflowing.
+_MOST_BAND_ELEMENTS = 1 << 30
 _PIECE_BYTES, _MANY_PIECES = 64 << 20, 1024
-_LEAST_COLUMNS = 8 * PASS_GROUP_WIDTH  # M is cut before a piece gets narrower than this
+# A piece covers at least this many columns. If it is still too large, M is split instead.
+_LEAST_COLUMNS = 8 * PASS_GROUP_WIDTH
 
 
 def _rows(problem: Problem) -> int:
@@ -22,14 +24,17 @@ def _rows(problem: Problem) -> int:
 
 
 def is_too_much_for_passes(problem: Problem) -> bool:
-    """Say whether `reduce_in_a_pass` would take thousands of launches, or could not cut N."""
+    """Return True if `reduce_in_a_pass` would need too many launches or too much scratch.
+
+    A gated activation needs all N columns at once, so one whole row must fit in a piece.
+    """
     row_bytes = upper(problem.n) * problem.accumulator.itemsize
     is_too_wide = problem.activation.gated and row_bytes > _PIECE_BYTES
     return is_too_wide or _rows(problem) * row_bytes > _MANY_PIECES * _PIECE_BYTES
 
 
 def in_bands(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
-    """`plan` as many of the rows at a time as one launch and the scratch allow."""
+    """Call `plan` on ranges of rows, halving each until it fits one launch and the scratch."""
     if problem.out.max_elements <= _MOST_BAND_ELEMENTS or _rows(problem) == 1:
         with suppress(OverBudgetError), builder.scope():
             plan(problem)
@@ -44,13 +49,17 @@ def in_bands(builder: Builder, problem: Problem, plan: Callable[[Problem], None]
 
 
 def reduce_in_a_pass(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
-    """`plan` the bare product into scratch, some columns at a time, and reduce each piece."""
+    """Call `plan` on a GEMM without an epilogue for each range of columns, and reduce its output.
+
+    Each GEMM writes its accumulators to scratch. A separate kernel then applies the epilogue and
+    computes partial results for each row, and a last kernel merges them.
+    """
     n = upper(problem.n)
     columns = _PIECE_BYTES // problem.accumulator.itemsize // _rows(problem)
     if columns < (n if problem.activation.gated else min(n, _LEAST_COLUMNS)):
         raise OverBudgetError
     if builder.options.batch_invariant and not problem.activation.gated:
-        columns = _LEAST_COLUMNS  # the pieces must not depend on the row count
+        columns = _LEAST_COLUMNS  # under `batch_invariant`, the split of N must not depend on M
     count = ceil_div(n, max(columns - columns % PASS_GROUP_WIDTH, 1)) if columns < n else 1
     width = ceil_div(ceil_div(n, count), PASS_GROUP_WIDTH) * PASS_GROUP_WIDTH
 

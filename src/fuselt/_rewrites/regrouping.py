@@ -1,4 +1,8 @@
-"""Batch axes along which one matrix is shared become rows or columns of fewer, larger products."""
+"""Turning a batch of small GEMMs that share a matrix into fewer, larger GEMMs.
+
+A batch axis along which `b` is broadcast can become part of M, and one along which `a` is broadcast
+can become part of N. In this file, `side` is "m" or "n".
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -26,7 +30,7 @@ def _with_axis(view: View, at: int, source: View, source_at: int) -> View:
 
 
 def _shared_axes(problem: Problem) -> Iterator[tuple[int, Axis]]:
-    """Yield each batch axis that may join M or N, with the side that it may join, longest first."""
+    """Yield each batch axis that can be merged into M or N, and which one, longest axis first."""
     shape = problem.batch_shape
     for axis in sorted(range(len(shape)), key=lambda axis: -upper(shape[axis])):
         if problem.b.strides[axis] == 0:
@@ -36,7 +40,7 @@ def _shared_axes(problem: Problem) -> Iterator[tuple[int, Axis]]:
 
 
 def _joined(problem: Problem, axis: int, side: Axis, *, is_outer: bool) -> Problem | None:
-    """Merge a batch axis with a side, or return None if the strides forbid it."""
+    """Merge a batch axis into M or N, or return None if the strides forbid it."""
     changes = {}
     for name, view in problem.views():
         shape, strides = list(view.shape), list(view.strides)
@@ -51,7 +55,7 @@ def _joined(problem: Problem, axis: int, side: Axis, *, is_outer: bool) -> Probl
 
 
 def _exchanged(problem: Problem, axis: int, side: Axis) -> Problem | None:
-    """Swap a batch axis with a side, or return None unless that side gets longer."""
+    """Swap a batch axis with M or N, or return None unless that makes M or N larger."""
     if upper(problem.batch_shape[axis]) <= upper(problem.size_of(side)):
         return None
     if side == "n" and any(name in problem.epilogue for name in _COLUMN_VECTORS):
@@ -68,7 +72,7 @@ def _exchanged(problem: Problem, axis: int, side: Axis) -> Problem | None:
 
 
 def _keeps_a_dense_axis(old: Problem, new: Problem) -> bool:
-    """Say whether every matrix that could be read in place still can."""
+    """Return True if each matrix that has a contiguous axis in `old` also has one in `new`."""
 
     def is_dense(view: View) -> bool:
         return view.has_contiguous_rows or view.transposed().has_contiguous_rows
@@ -78,7 +82,7 @@ def _keeps_a_dense_axis(old: Problem, new: Problem) -> bool:
 
 
 def regroup(problem: Problem) -> Problem:
-    """Return the same problem with the longest sides that its strides allow."""
+    """Return the same problem with the largest M and N that its strides allow."""
     shared = list(_shared_axes(problem))
     joined = (_joined(problem, *each, is_outer=order) for each in shared for order in (True, False))
     exchanged = (_exchanged(problem, *each) for each in shared)
@@ -94,16 +98,17 @@ def _unmerged(problem: Problem) -> dict[str, View]:
 
 
 def can_fold_with_passes(problem: Problem) -> bool:
-    """Say whether the batch shares `b`, and an elementwise kernel could run the epilogue."""
+    """Return True if the whole batch shares `b`, and an elementwise kernel can run the epilogue."""
     epilogue = problem.epilogue
     is_plain = not (epilogue.saves or epilogue.is_scaled or problem.activation.gated)
     return is_plain and bool(problem.batch_shape) and not any(problem.b.strides[:-2])
 
 
 def fold_with_passes(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
-    """`plan` one product of all the rows.
+    """Call `plan` on a problem whose batch axes can all be merged into M.
 
-    An elementwise kernel before or after the product deals with each array whose axes do not merge.
+    If the strides of `a` prevent that, `a` is copied first. If those of an epilogue operand do, an
+    elementwise kernel after the GEMM handles that operand.
     """
     builder.note("folds the batch into rows, at the price of an elementwise kernel")
     unmerged, epilogue = _unmerged(problem), problem.epilogue

@@ -1,7 +1,8 @@
-"""A quantised layer whose `x` has scales in blocks, a band of rows at a time.
+"""Splitting a quantised layer along M when `x` is large and has block-wise scales.
 
-Such an `x` goes through scratch, to be quantised or dequantised, and cuBLASLt takes block scales
-only for a product that is done whole. So a tall one is cut before anything else is decided.
+Such an `x` is quantised or dequantised into scratch, so it is processed one *band* (a range of
+rows) at a time to limit that memory. The split must come before a backend is chosen, because the
+cuBLASLt backend cannot split a GEMM that has block-wise scales.
 """
 
 from collections.abc import Callable
@@ -10,13 +11,13 @@ from fuselt._plan.builder import Builder
 from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import ceil_div, round_up, static
 
-BAND_ELEMENTS = 1 << 27  # of `x`
+BAND_ELEMENTS = 1 << 27  # the most elements of `x` in one band
 _TALLEST_TILE = 256
 _BY_ROW = ("a", "a_scale", "a_zero_point")
 
 
 def needs_bands(problem: QuantizedProblem) -> bool:
-    """Say whether `x` is a matrix in blocks of one row, and too large for one band."""
+    """Return True if `x` is 2-D, has scale blocks of height 1, and is too large for one band."""
     scheme, (m, _, k) = problem.multiplied_x, problem.max_mnk
     has_blocks = scheme is not None and scheme.block is not None and scheme.block[0] == 1
     return has_blocks and problem.x_data.ndim == 2 and m > _TALLEST_TILE and m * k > BAND_ELEMENTS
@@ -25,7 +26,7 @@ def needs_bands(problem: QuantizedProblem) -> bool:
 def in_row_bands(
     builder: Builder, problem: QuantizedProblem, plan: Callable[[QuantizedProblem], None]
 ) -> None:
-    """`plan` bands of nearly equal height."""
+    """Split the rows into bands of nearly equal height, and call `plan` on each band."""
     m, k = static(problem.x_data.shape[0]), problem.max_mnk[2]
     most = max(1, BAND_ELEMENTS // k // _TALLEST_TILE) * _TALLEST_TILE
     height = round_up(ceil_div(m, ceil_div(m, most)), _TALLEST_TILE)

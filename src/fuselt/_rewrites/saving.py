@@ -1,4 +1,4 @@
-"""Saving for a backward pass, where no backend writes those outputs along with the product."""
+"""Saving values for the backward pass in an elementwise kernel, when the GEMM cannot do so."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,11 @@ from fuselt._rewrites.pieces import cut_in_half, largest_batch_axis
 def save_from_unrounded_sums(
     builder: Builder, problem: Problem, plan: Callable[[Problem], None]
 ) -> None:
-    """`plan` the bare product into scratch, some rows at a time, and add a pass for the rest."""
+    """Call `plan` on a GEMM without an epilogue, then run the epilogue as an elementwise kernel.
+
+    The GEMM writes its accumulators to scratch. If they do not fit, the rows or the batch are split
+    in half until they do.
+    """
     try:
         with builder.scope():
             sums = builder.scratch(problem.product_shape, problem.accumulator)
@@ -31,17 +35,17 @@ def save_from_unrounded_sums(
 
 
 def save_in_a_pass(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
-    """`plan` the product up to `z`, then add one elementwise kernel for the rest."""
+    """Call `plan` on a GEMM that writes the pre-activation `z`, then add a kernel for the rest."""
     epilogue = problem.epilogue
     signs, z = epilogue.array("saved_signs"), epilogue.array("saved_z") or problem.out
     if problem.activation is RELU and not ("residual" in epilogue or "saved_z" in epilogue):
-        # ReLU's result has the signs that matter, so the product may as well apply it.
+        # Whether z <= 0 can still be read from relu(z), so the GEMM can fuse the ReLU.
         plan(problem.with_views(saved_signs=None))
         rest = Epilogue.of(saved_signs=signs)
     else:
         plan(problem.with_epilogue(epilogue.up_to_z(z)))
         rest = epilogue.from_z().with_operands(saved_signs=signs)
-    # One matrix keeps the threads busier than a batch of short ones.
+    # Flatten the batch if possible, since a batch of short matrices would leave threads idle.
     if signs and all(view.as_matrix() for view in (z, *dict(rest.arrays()).values())):
         rest, z = rest.mapped(lambda view: view.as_matrix() or view), z.as_matrix() or z
     apply_epilogue(builder, rest, z, problem.accumulator)

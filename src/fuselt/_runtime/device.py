@@ -1,4 +1,4 @@
-"""What fuselt keeps for each GPU: its traits, the loaded kernels and the backends' state."""
+"""The state that fuselt keeps for each GPU: its properties, loaded kernels and cuBLAS handles."""
 
 import os
 import threading
@@ -10,19 +10,26 @@ from fuselt import lt
 from fuselt._plan.target import Target
 from fuselt._runtime.functions import Functions
 
-_SHARED_MEMORY_BYTES_PER_US = 2.7e5  # for a GPU on the host's memory, which may report no clock
-_PDL_DRIVER = 12030  # the first that can capture a programmatic dependent launch
-_MPS_ENABLED, _MPS_ATTRIBUTE_DRIVER = 133, 12030  # a device attribute, and the first driver with it
-_MPS_PIPES = "/tmp/nvidia-mps"  # where a client looks for the daemon by default
+# The bandwidth to assume for an integrated GPU, which uses the host's memory and may report no
+# memory clock.
+_SHARED_MEMORY_BYTES_PER_US = 2.7e5
+_PDL_DRIVER = 12030  # the first driver version that can capture a programmatic dependent launch
+# The device attribute that reports MPS, and the first driver version that has it.
+_MPS_ENABLED, _MPS_ATTRIBUTE_DRIVER = 133, 12030
+_MPS_PIPES = "/tmp/nvidia-mps"  # where an MPS client looks for the daemon by default
 
 _State = TypeVar("_State")
 
-# Threads that start together must not each make a handle, and destroy it while others use theirs.
+# Without this lock, threads that start together could each create a handle. The spare handles would
+# then be destroyed while other threads are making cuBLAS calls.
 _setting_up = threading.RLock()
 
 
 def _may_be_mps_share(ordinal: int) -> bool:
-    """Say whether this is an MPS client. It cannot see a share that is set in the daemon."""
+    """Return True if MPS may limit this process to some of the SMs.
+
+    A limit that is set in the MPS daemon is invisible here, so every MPS client counts as limited.
+    """
     import cupy
 
     runtime = cupy.cuda.runtime
@@ -39,7 +46,7 @@ def current_target() -> Target:
 
     gpu = cupy.cuda.Device()
     properties, attributes = cupy.cuda.runtime.getDeviceProperties(gpu.id), gpu.attributes
-    # Clocks are in kHz, and memory moves twice in each.
+    # The clock is in kHz and the bus width in bits, and memory makes two transfers per clock.
     bandwidth = attributes["MemoryClockRate"] * attributes["GlobalMemoryBusWidth"] / 4000
     return Target(
         properties["name"].decode(),
@@ -56,7 +63,10 @@ def current_target() -> Target:
 
 
 class Device:
-    """One GPU, which must be current when this is made or used. It is the planner's `Gpu`."""
+    """One GPU, which must be the current device whenever this object is created or used.
+
+    This class implements the planner's `Gpu` protocol.
+    """
 
     def __init__(self) -> None:
         import cupy
@@ -82,7 +92,7 @@ _devices: dict[int, Device] = {}
 
 
 def device_for(ordinal: int) -> Device:
-    """Return the record of a GPU, which must be the current one."""
+    """Return the `Device` for `ordinal`, which must be the current device."""
     if ordinal not in _devices:
         with _setting_up:
             if ordinal not in _devices:

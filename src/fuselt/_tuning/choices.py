@@ -1,4 +1,4 @@
-"""The planner's source of tuned choices: the store, or else the tuner."""
+"""Supplying the planner with tuned choices, from the tuning file or by running the tuner."""
 
 import logging
 import threading
@@ -19,31 +19,34 @@ _one_at_a_time = threading.Lock()  # two tuners would spoil each other's timings
 
 
 def _interruptions() -> tuple[type[Exception], ...]:
-    """Return the errors from a lack of memory, or from a capture that another thread spoilt."""
+    """Return the exception types with which tuning may fail for a temporary reason.
+
+    The reasons are a lack of memory, and a stream capture that another thread has invalidated.
+    """
     import cupy
 
     return MemoryError, StepError, FuseltError, cupy.cuda.runtime.CUDARuntimeError
 
 
 class TunedChoices:
-    """Looks up, or has timed, the tuned choice for each product of one plan."""
+    """Finds the tuned choice for each GEMM of one plan, and runs the tuner if that is enabled."""
 
     def __init__(
         self, device: Device, options: Options, *, may_tune: bool, stream: int = 0
     ) -> None:
         self._device, self._options, self._may_tune = device, options, may_tune
-        self._stream = stream  # of the call
+        self._stream = stream  # the caller's stream
         self._problems: list[AnyProblem] = []
-        self.tuned_keys: set[str] = set()  # of the choices that were timed for this plan
+        self.tuned_keys: set[str] = set()  # the keys that were newly tuned for this plan
         self.has_postponed = False  # tuning was asked for, but could not be done now
 
     @cached_property
     def keys(self) -> frozenset[str]:
-        """The keys of the finished plan's products in the tuning file."""
+        """The tuning file's keys for the plan's GEMMs. Read this only after planning has ended."""
         return frozenset(stand_in_for(problem).key for problem in self._problems)
 
     def __call__(self, problem: AnyProblem) -> Choice:
-        """Return the stored choice, a newly timed one, or the empty one."""
+        """Return the stored choice, a newly tuned one, or `{}` for the default plan."""
         options = self._options
         self._problems.append(problem)
         store, section = store_for(options.tuning_cache), section_of(self._device.target, options)

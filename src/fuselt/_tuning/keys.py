@@ -1,4 +1,9 @@
-"""The keys of the tuning file, and the stand-in problem that is timed for each."""
+"""The keys of the tuning file, and the stand-in problem that is timed for each key.
+
+One tuned choice serves a *bucket*, which is a range of neighbouring sizes (see _problem/sizes.py).
+The tuner therefore times a *stand-in*: the problem at the largest sizes in its buckets, with
+compact arrays that keep only the dtype, storage order, alignment and broadcasting of the real ones.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -25,14 +30,14 @@ _RELEVANT_OPTIONS = (
 
 
 class StandIn(NamedTuple):
-    """A problem without the details that should not affect a choice. Each array has a buffer."""
+    """A stand-in problem, in which each array has its own buffer, and its tuning key."""
 
     problem: AnyProblem
     key: str
 
 
 def section_of(target: Target, options: Options) -> str:
-    """Name the part of the tuning file whose choices hold here."""
+    """Return the name of the tuning file's section for this GPU, cuBLAS version and options."""
     gpu = "{} sm_{}{}".format(target.name, *target.capability)
     version = ".".join(map(str, target.cublas_version))
     relevant = " ".join(f"{name}={getattr(options, name)}" for name in _RELEVANT_OPTIONS)
@@ -61,9 +66,10 @@ def _quantized_stand_in(problem: QuantizedProblem) -> StandIn:
 
 
 def stand_in_for(problem: AnyProblem) -> StandIn:
-    """Return the one stand-in for all the sizes in the problem's buckets.
+    """Return the stand-in that is shared by all the sizes in the problem's buckets.
 
-    In the key, `~` marks the top of a bucket of any size but the row count.
+    In the key, a dynamic size is written as `~` and the largest size in its bucket. The row count
+    is always bucketed, so it has no `~`.
     """
     if isinstance(problem, QuantizedProblem):
         return _quantized_stand_in(problem)
@@ -93,7 +99,11 @@ def _is_marked(size: Size) -> bool:
 
 
 def variables_tuned_exactly(problem: AnyProblem, key: str, known: Iterable[str]) -> set[str]:
-    """Return the problem's variables, if a `known` key may be for exact sizes in their buckets."""
+    """Return the size variables that must be constants for a stored choice to be found.
+
+    `key` has ranges of sizes, but a key in `known` may be for exact sizes within those ranges. The
+    problem can match such a key only if it is planned again with those sizes as constants.
+    """
     if isinstance(problem, QuantizedProblem):  # only its row count is dynamic
         return set()
     own, rest = key.split(" ", 1)
@@ -113,7 +123,10 @@ def variables_tuned_exactly(problem: AnyProblem, key: str, known: Iterable[str])
 
 
 def _compact(view: View, buffer: str, shape: tuple[int, ...]) -> tuple[View, str]:
-    """Return a view of `shape` with the order, alignment and repeats of `view`, and its label."""
+    """Return a compact view of `shape` that stands in for `view`, and its text in the key.
+
+    The new view has the same storage order, alignment and broadcast axes as `view`.
+    """
     if view.ndim == 1:
         row, label = _compact(view.at_least_2d(), buffer, (1, *shape))
         return row.with_axes(shape, row.strides[1:]), label

@@ -28,12 +28,12 @@ class _UnusableFileError(Exception):
 
 
 def stored_routes() -> dict[str, Backend[Any] | None]:
-    """Return the routes that a stored choice may name, with the backend of each that has one."""
+    """Map each name that a stored choice may use to its backend, or to None for a rewrite."""
     return {**{backend.key: backend for backend in BACKENDS}, **dict.fromkeys(STORED_REWRITES)}
 
 
 def encode_choice(choice: Choice) -> dict[str, Any]:
-    """Return a choice in JSON's types."""
+    """Convert a choice to a dict that can be written as JSON."""
     return {name: None if config is None else config._asdict() for name, config in choice.items()}
 
 
@@ -57,9 +57,9 @@ def _config_of(backend: Backend[Any] | None, fields: Any) -> Config | None:
 
 
 def _from_version_1(record: Any) -> dict[str, Any]:
-    """Return a record of version 1 as one of version 2.
+    """Convert a record from version 1 of the file format to version 2.
 
-    A damaged record is put under a name that no backend has, so that it is kept but never followed.
+    A damaged record is put under a name that no backend has, so that it is kept but never used.
     """
     damaged = {"damaged in version 1": record}
     try:
@@ -81,7 +81,7 @@ def _from_version_1(record: Any) -> dict[str, Any]:
 
 
 class Store:
-    """The choices of one folder, or of this process alone if the folder is None."""
+    """The tuned choices in one folder's tuning file, or only in memory if the folder is None."""
 
     def __init__(self, folder: Path | None) -> None:
         self.path = None if folder is None else folder / FILE_NAME
@@ -92,7 +92,7 @@ class Store:
         self._stamp: tuple[int, ...] | None = None
 
     def get(self, section: str, key: str) -> Choice | None:
-        """Return the choice for a problem, looking again at a file that has changed."""
+        """Return the stored choice, or None. The file is read again if it has changed."""
         with self._lock:
             if (section, key) in self._unsaved:
                 return self._unsaved[section, key]
@@ -100,14 +100,14 @@ class Store:
             return decode_choice(self._sections.get(section, {}).get(key))
 
     def keys(self, section: str) -> list[str]:
-        """Return the problems that have a choice for this GPU, library and options."""
+        """Return the keys that have a stored choice in `section`."""
         with self._lock:
             self._refresh()
             unsaved = (key for known, key in self._unsaved if known == section)
             return [*self._sections.get(section, ()), *unsaved]
 
     def put(self, section: str, key: str, choice: Choice) -> None:
-        """Add a choice to the file, or keep it in memory if the file cannot take it."""
+        """Add a choice to the file, or keep it in memory if the file cannot be written."""
         with self._lock:
             self._unsaved[section, key] = choice
             if self.path is None:
@@ -176,5 +176,5 @@ def _read(path: Path) -> dict[str, Any]:
 
 @lru_cache(maxsize=16)
 def store_for(folder: Path | None) -> Store:
-    """Return the store of a folder."""
+    """Return the `Store` for the tuning file in `folder`."""
     return Store(folder)

@@ -26,15 +26,15 @@ from fuselt._tuning.store import stored_routes
 from fuselt._tuning.workbench import Workbench, result_of
 
 _CONFIGS_PER_KERNEL, _FINALISTS = 6, 5
-_HOPELESS = 2.5  # times the default's estimate
-_CLEAR_WIN = 0.98  # of the default's time
-_ACTIVATION_ERROR = 1e-4  # between cuBLASLt's GELU and ours, besides rounding
+_HOPELESS = 2.5  # skip a plan whose estimated time is this many times the default plan's
+_CLEAR_WIN = 0.98  # to win, a plan must take less than this fraction of the default plan's time
+_ACTIVATION_ERROR = 1e-4  # how far cuBLASLt's GELU may differ from ours, beyond rounding error
 
 _log = logging.getLogger("fuselt.tuning")
 
 
 def _likeliest_choices(context: Context, problem: AnyProblem) -> list[Choice]:
-    """Return each route's cheapest few configs, unless they are estimated to be far behind."""
+    """Return the few best-estimated configs of each kernel, except those that are far too slow."""
     default = dry_run_alone(context, problem, {})
     if default is None:
         return []
@@ -51,9 +51,9 @@ def _likeliest_choices(context: Context, problem: AnyProblem) -> list[Choice]:
 def candidate_plans(
     gpu: Gpu, options: Options, problem: AnyProblem
 ) -> Iterator[tuple[Choice, Plan]]:
-    """Yield distinct plans: the default first, then the likeliest others and their variants."""
+    """Yield distinct plans to time: the default, the most promising others, and their variants."""
     context, seen, tried = Context(gpu, options, BACKENDS), [], []
-    # The estimate of cuBLASLt is the roughest, so its algorithms are timed whatever that says.
+    # The estimate for cuBLASLt is the least accurate, so always time its algorithms.
     general = [each for each in able_backends(context, problem) if each.is_general]
     choices: list[Choice] = [
         {},
@@ -61,12 +61,13 @@ def candidate_plans(
     ]
     choices += _likeliest_choices(context, problem)
     variant_bases: list[object] = []
-    for choice in choices:  # the list grows on the way
+    for choice in choices:  # the loop's body appends variants to this list
         plan = None if choice in tried else plan_alone(context, problem, choice)
         tried.append(choice)
         if plan is None:
             continue
-        if plan.is_provisional:  # a choice among such plans must not be kept
+        # This plan is a temporary fallback, so a choice that is tuned now must not be stored.
+        if plan.is_provisional:
             raise MemoryError("; ".join(plan.fallbacks))
         if plan.steps not in seen:
             seen.append(plan.steps)
@@ -78,7 +79,7 @@ def candidate_plans(
 
 
 def agree(expected: Array, actual: Array, dtype: DType) -> bool:
-    """Say whether two results, as bytes, differ by no more than their roundings can."""
+    """Return True if two results, given as raw bytes, differ only by rounding error."""
     bits = f"u{min(dtype.itemsize, 8)}"
     differing = np.flatnonzero(expected.view(bits) != actual.view(bits))
     if differing.size == 0 or is_integral(dtype) or dtype.kind == "c":
@@ -93,11 +94,11 @@ def agree(expected: Array, actual: Array, dtype: DType) -> bool:
 
 
 def _compile_together(device: Device, plans: Iterator[Plan]) -> None:
-    """Fill the disk cache on several cores: one by one, compiling would be most of the time."""
+    """Compile the kernels into the disk cache in parallel, since compiling dominates tuning."""
     kernels = {step.kernel for plan in plans for step in plan.steps if isinstance(step, KernelStep)}
 
     def compile_one(kernel: Kernel) -> None:
-        with suppress(FuseltError):  # loading it will fail again, and rule its plan out
+        with suppress(FuseltError):  # loading it later raises again, which rules out its plan
             machine_code(kernel, device.target.capability)
 
     with ThreadPoolExecutor() as pool:
@@ -105,7 +106,10 @@ def _compile_together(device: Device, plans: Iterator[Plan]) -> None:
 
 
 def tune(device: Device, options: Options, problem: AnyProblem, callers_stream: int) -> Choice:
-    """Return the fastest choice that gives the default's result, if it is clearly faster."""
+    """Return the fastest choice, or `{}` if none clearly beats the default plan.
+
+    A choice is accepted only if its result agrees with the default plan's.
+    """
     import cupy
 
     candidates = list(candidate_plans(device, options, problem))
@@ -131,7 +135,7 @@ def _fastest(workbench: Workbench, candidates: list[tuple[Choice, Plan]], dtype:
             programs.append(workbench.program_for(plan))
         except StepError:
             if not choice:
-                return {}  # the real call will meet the same failure, and fall back
+                return {}  # the real call will fail in the same way, and then fall back
         else:
             choices.append(choice)
 
@@ -139,7 +143,8 @@ def _fastest(workbench: Workbench, candidates: list[tuple[Choice, Plan]], dtype:
     finalists = [0, *sorted(range(1, len(programs)), key=rough.__getitem__)[:_FINALISTS]]
     times = dict(zip(finalists, workbench.times([programs[i] for i in finalists], 7), strict=True))
     leaders = sorted((i for i in times if times[i] < _CLEAR_WIN * times[0]), key=times.__getitem__)
-    # The best of many may just have been lucky, so it must win again in a race of two.
+    # The fastest of many timings may be noise, so time the best two again, each against the default
+    # plan alone.
     winners = []
     for index in leaders[:2]:
         default, leader = workbench.times([programs[0], programs[index]], 15)

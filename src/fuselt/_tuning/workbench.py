@@ -1,4 +1,4 @@
-"""Scratch operands for a problem, on which programs are run, compared and timed."""
+"""Synthetic operands for a problem, on which the tuner runs, compares and times its plans."""
 
 import statistics
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from fuselt._problem.views import View
 from fuselt._runtime.device import Device
 from fuselt._runtime.program import Program
 
-_PERIOD = 65521  # values repeat after this many; a prime, so that rows differ
+_PERIOD = 65521  # the test values repeat with this period, a prime so that rows differ
 _MOST_COPIES = 64
 _SAMPLE_MS = 0.5
 _MOST_CALLS = 64
@@ -24,7 +24,7 @@ _MOST_COMPARED_BYTES = 16 << 20
 
 
 def buffer_bytes(view: View) -> int:
-    """Return the size of a stand-in's buffer, with its padding."""
+    """Return the bytes to allocate for `view`, including its padding."""
     view = view.at_least_2d()
     *_, rows, columns = view.max_shape
     grown = view.resized(rows + view.padding[0], columns + view.padding[1])
@@ -38,14 +38,14 @@ def result_of(problem: AnyProblem) -> View:
 
 
 def scalars_of(problem: AnyProblem) -> dict[str, float]:
-    """Return a value for each part of the problem's scalars, so that every scalar is 1."""
+    """Return the real and imaginary parts, by name, that set every launch-time scalar to 1."""
     scalars = (each for each in problem.epilogue.operands.values() if isinstance(each, Scalar))
     parts = (pair for each in scalars for pair in zip(each, (1.0, 0.0), strict=True))
     return {part.name: value for part, value in parts if isinstance(part, Double)}
 
 
 def _filled(size: int, values: Array) -> Any:
-    """Return device memory that repeats `values`. Copies need no kernel to be compiled."""
+    """Allocate `size` bytes and fill them by repeating `values`, with memcpy and no kernel."""
     import cupy
 
     memory, filled = cupy.cuda.alloc(size), min(size, values.nbytes)
@@ -59,7 +59,7 @@ def _filled(size: int, values: Array) -> Any:
 
 
 class Workbench:
-    """The operands of one stand-in. The current stream must be the tuner's own."""
+    """The operands of one stand-in problem (see keys.py). The tuner's stream must be current."""
 
     def __init__(self, device: Device, problem: AnyProblem, scratch_bytes: int) -> None:
         import cupy
@@ -79,7 +79,7 @@ class Workbench:
                 duplicate.copy_from_device_async(self._weights[0], weights)
 
     def _fill(self, *, is_exact: bool) -> None:
-        """Fill the operands: with realistic values, or with ones that every plan sums exactly."""
+        """Fill the operands with normal random values or, if `is_exact`, with small integers."""
         generator = np.random.default_rng(0)
         self._memory = {}
         for name, view in self._views.items():
@@ -115,7 +115,7 @@ class Workbench:
         import cupy
 
         start, stop = cupy.cuda.Event(), cupy.cuda.Event()
-        graph.launch(self._stream)  # hides the timed launch's latency
+        graph.launch(self._stream)  # keeps the GPU busy while the timed launch is queued
         start.record(self._stream)
         graph.launch(self._stream)
         stop.record(self._stream)
@@ -123,7 +123,10 @@ class Workbench:
         return float(cupy.cuda.get_elapsed_time(start, stop))
 
     def times(self, programs: Sequence[Program], rounds: int) -> list[float]:
-        """Return the programs' median times, in one unit, from graphs replayed in turn."""
+        """Return each program's median time, from CUDA graphs that are replayed in alternation.
+
+        A time is for a whole graph of repeated calls, so only times from one list are comparable.
+        """
         period = len(self._weights)
         trial = self._time(self._graph(programs[0], period))
         calls = period * max(1, min(int(_SAMPLE_MS / trial), _MOST_CALLS // period))
@@ -142,11 +145,17 @@ class Workbench:
         return program
 
     def make_exact(self) -> None:
-        """Swap the operands for small integers, whose sums are exact and show any lost product."""
+        """Refill the operands with small integers, so that dot products have no rounding error.
+
+        A kernel that skips part of K then gives a visibly different result.
+        """
         self._fill(is_exact=True)
 
     def result_bytes(self, program: Program) -> Array:
-        """Return the bytes that `program` leaves in a poisoned result; both ends, if it is huge."""
+        """Fill the output with 0xFF, run `program`, and return the output's bytes.
+
+        For a very large output, return only the bytes at its start and at its end.
+        """
         out = result_of(self._problem)
         memory, size = self._memory[out.buffer], buffer_bytes(out)
         memory.memset_async(0xFF, size)

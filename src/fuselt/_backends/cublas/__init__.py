@@ -1,7 +1,7 @@
-"""The backends that call NVIDIA's libraries: cuBLASLt, and plain cuBLAS gemm for when that fails.
+"""The backends that call cuBLASLt and, if that fails, cuBLAS's plain gemm.
 
-`lowering` brings a problem to a form that cuBLAS can take, and `fusion` then shares its epilogue
-between one cuBLAS call and one elementwise kernel. All that touches the GPU is in `runtime`.
+lowering.py pads or splits a problem until cuBLAS supports it. fusion.py then divides the epilogue
+between one cuBLAS call and one elementwise kernel. Only the code in runtime/ uses the GPU.
 """
 
 import re
@@ -52,7 +52,10 @@ class CublasLt(_LibraryBackend):
     def variants(
         self, context: Context, config: LibraryConfig, plan: Plan
     ) -> Iterator[LibraryConfig]:
-        """Yield each way to pad and to fuse, and the heuristic's best algorithms for `plan`."""
+        """Yield configs for the tuner to time: padded or not, fused or not, and by algorithm.
+
+        The algorithms are those that cuBLASLt's heuristic ranks highest for the GEMM in `plan`.
+        """
         is_default = config == LibraryConfig()
         for fuses in (True, False) if is_default else ():
             yield from (LibraryConfig(padded, fuses_activation=fuses) for padded in (True, False))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class LibraryConfig(NamedTuple):
-    """A field that is None is left to the chooser or to cuBLASLt's heuristic."""
+    """The settings of one call. The planner or cuBLASLt's heuristic picks any that is None."""
 
     is_padded: bool | None = None
     may_interleave: bool = True  # see interleaving.py

@@ -11,7 +11,9 @@ from fuselt._problem.views import merged_stride
 from fuselt._rewrites.pieces import largest_batch_axis
 
 MAX_BATCHES = 65535
-MAX_M_OR_N = 1 << 21  # 65,535 of the smallest common tile; also avoids the defect `long-gemv`
+# M and N are limited to about 65,535 tiles, a grid's limit, of the smallest common tile size. This
+# also avoids the defect `long-gemv` (see defects.py).
+MAX_M_OR_N = 1 << 21
 MAX_K = 1 << 26  # keeps a leading dimension of the widest type under 2**31 bytes
 _FEW_LAUNCHES = 16  # the most launches that a loop over batch axes may take
 
@@ -21,8 +23,8 @@ def axis_past_limits(builder: Builder, problem: Problem) -> Axis | None:
     (m, n, k), batch = problem.max_mnk, [upper(size) for size in problem.batch_shape]
     is_invariant = builder.options.batch_invariant and not problem.k_varies
     if is_invariant:
-        # Where N is cut must not depend on M, so assume the worst: that the weight is copied, in
-        # three bfloat16 parts if it is float32.
+        # The split of N must not depend on M, so assume the worst case: the weight is copied, and a
+        # float32 weight is copied as three bfloat16 matrices.
         copied_bytes = 6 if problem.dtype == FLOAT32 else problem.dtype.itemsize
         if n > 1 and n * k * copied_bytes > SCRATCH_FLOOR // 3:
             return "n"
@@ -44,7 +46,10 @@ def axis_past_limits(builder: Builder, problem: Problem) -> Axis | None:
 
 
 def axis_to_loop_over(problem: Problem) -> Axis | None:
-    """Return the shortest batch axis, if the batch has no single stride and a loop is short."""
+    """Return the shortest batch axis to loop over, or None if no loop is needed or it is too long.
+
+    A loop is needed if the batch axes cannot be merged into the single stride that cuBLAS takes.
+    """
     batch, matrices = problem.a.max_shape[:-2], (problem.a, problem.b, problem.out)
     if all(merged_stride(view.shape[:-2], view.strides[:-2]) is not None for view in matrices):
         return None

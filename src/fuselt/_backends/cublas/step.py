@@ -14,7 +14,7 @@ from fuselt._runtime.steps import ExternalStep
 
 
 class Addresses(NamedTuple):
-    """Where a `Gemm`'s operands are."""
+    """The device addresses of a `Gemm`'s operands."""
 
     a: Address
     b: Address
@@ -43,7 +43,7 @@ class LibraryStep(ExternalStep):
 
     @property
     def alignment(self) -> int:
-        """The bytes, up to 16, to which all the call's matrices are aligned."""
+        """The common alignment in bytes, up to 16, of all the call's matrices."""
         return min(each.alignment for each in (self.gemm.a, self.gemm.b, self.gemm.c, self.gemm.d))
 
     def describe(self, sizes: Mapping[str, int] | None = None) -> str:

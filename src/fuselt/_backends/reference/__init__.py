@@ -1,4 +1,4 @@
-"""The `reference` backend: slow, and right on anything."""
+"""The `reference` backend: a slow GEMM kernel that supports every dtype, shape and stride."""
 
 import math
 from pathlib import Path
@@ -15,7 +15,7 @@ _TILE = 16
 
 
 class Reference(Backend[Problem]):
-    """The whole problem in one launch, with no scratch."""
+    """Runs the GEMM and its whole epilogue in one launch, with no scratch memory."""
 
     name = "reference"
     is_general = True

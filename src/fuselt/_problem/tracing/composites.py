@@ -25,7 +25,7 @@ def by_multiplying(base: Any, exponent: object) -> Any:
     if exponent == -0.5:
         return _inverse_square_root(base)
     if exponent < 0:
-        # Take the reciprocal first: in this order the derivative overflows latest.
+        # Take the reciprocal first, which avoids overflow in the derivative for more inputs.
         return by_multiplying(1 / base, -exponent)
     if exponent in (0, 0.5, 1):
         return np.sqrt(base) if exponent == 0.5 else base if exponent else np.ones_like(base)
