@@ -125,7 +125,7 @@ def where(defect):
 
 
 def test_the_table_of_defects_is_the_code_s():
-    rows = table_under("docs/correctness.md", "Library defects that fuselt avoids")
+    rows = table_under("docs/correctness.md", "cuBLAS defects that fuselt avoids")
     expected = [[d.name, d.description, where(d), d.source] for d in DEFECTS]
     assert [row[:4] for row in rows] == expected
     assert [row[4].startswith("warns") for row in rows] == [d.needs_upgrade for d in DEFECTS]

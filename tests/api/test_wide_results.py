@@ -28,7 +28,7 @@ def test_every_element_is_right_at_each_row_count_of_a_bucket(backend, case):
         out = guarded[8:-8]
         call = (x[:rows], *parameters)
         plan = fuselt.explain(fuselt.linear, *call, activation=activation, out=out)
-        assert "rows of the same misalignment go together" in str(plan)
+        assert "runs one GEMM for each row alignment" in str(plan)
         assert plan.scratch_bytes < out.nbytes / 10
         fuselt.linear(*call, activation=activation, out=out)
         result = fetch(guarded)

@@ -134,7 +134,7 @@ def test_nothing_is_stored_when_there_is_no_memory_for_a_candidate_s_trial(tmp_p
     chooser = TunedChoices(Script(faults=no_memory), options, may_tune=True)
     with caplog.at_level("INFO", "fuselt.tuning"):
         assert chooser(problem_of(plan_linear, 250, 512, 384, activation="relu")) == {}
-    assert "no memory to try" in caplog.text
+    assert "no memory to test" in caplog.text
     assert (chooser.tuned_keys, list(tmp_path.iterdir())) == (set(), [])
 
 

@@ -131,7 +131,7 @@ def _lines(record: dict[str, Any], gpu: Gpu | None) -> Iterator[str]:
 
     if tuning := record["tuning_file"]:
         amount = "choices" if tuning["has_choices_for_here"] else "no choices"
-        yield f"\nTuning file: {tuning['path']} ({amount} for this GPU, library and options)"
+        yield f"\nTuning file: {tuning['path']} ({amount} for this GPU, cuBLAS and options)"
     else:
         yield "\nTuning file: none"
     yield f"Kernel cache: {record['kernel_cache']}"
@@ -139,7 +139,7 @@ def _lines(record: dict[str, Any], gpu: Gpu | None) -> Iterator[str]:
 
     defects = [defect for defect in record["defects"] if defect["applies"] is not False]
     if any(defect["applies"] is None for defect in defects):
-        yield "\nLibrary defects that fuselt knows of (which apply depends on the GPU and library)"
+        yield "\nKnown cuBLAS defects (which of them apply depends on the GPU and cuBLAS version)"
     else:
-        yield "\nLibrary defects that fuselt knows of here"
+        yield "\nKnown cuBLAS defects that apply here"
     yield from table([(defect["name"], defect["description"]) for defect in defects], "  ")

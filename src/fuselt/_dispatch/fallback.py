@@ -113,7 +113,7 @@ class Attempt:
         *others, last = (backend.name for backend in BACKENDS)
         if plan.backend == last or self.failed.issuperset(others):
             raise error
-        trouble = f"{plan.scratch_bytes + plan.workspace_bytes} bytes of scratch cannot be had"
+        trouble = f"could not allocate {plan.scratch_bytes + plan.workspace_bytes} bytes of scratch"
         trouble += "".join(f" for {step.describe(sizes)}" for step in plan.products[:1])
         if self.saves_memory:
             return self._falling_back(error, trouble, *others)

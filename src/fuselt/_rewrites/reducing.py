@@ -43,7 +43,7 @@ def in_bands(builder: Builder, problem: Problem, plan: Callable[[Problem], None]
         raise UnsupportedError(
             "one row of this reduction needs more scratch than is allowed; pass fewer columns"
         )
-    builder.note("works in pieces of some rows each")
+    builder.note("works in pieces, a range of rows at a time")
     axis: Axis = largest_batch_axis(problem) if upper(problem.batches) > 1 else "m"
     cut_in_half(builder, problem, axis, lambda band: in_bands(builder, band, plan))
 

@@ -82,5 +82,5 @@ class PlainGemm(_LibraryBackend):
             return "has no FP8"
         on_tensor_cores = problem.dtype.itemsize <= 2 or uses_tf32(options, problem)
         if on_tensor_cores and target.is_mps_share and defects.MPS_CLUSTERS.affects(target):
-            return f"cannot be steered round a library defect: {defects.MPS_CLUSTERS.description}"
+            return f"cannot avoid a cuBLAS defect: {defects.MPS_CLUSTERS.description}"
         return None

@@ -151,10 +151,10 @@ def _require_faithful(builder: Builder, gemm: Gemm, algorithm: lt.Algorithm) -> 
     try:
         verdict = _library(builder).verdict(trial_gemm(gemm), algorithm)
     except MemoryError as error:
-        builder.fall_back_once("there is no memory to try the library's epilogue in", error)
+        builder.fall_back_once("there is no memory to test cuBLASLt's epilogue", error)
         verdict = None
     if verdict is None:
-        raise UnfaithfulError("fuses less, since the library's epilogue could not be tried")
+        raise UnfaithfulError("fuses less, since cuBLASLt's epilogue could not be tested")
     if verdict:
         raise UnfaithfulError(verdict[0])
 

@@ -66,7 +66,11 @@ class Fused(IntEnum):
     IN_PLACE = 3  # as EPILOGUE, but the residual may share the result's memory (C is D)
 
 
-_LEVEL_NAMES = {Fused.Z: "the sum", Fused.EPILOGUE: "the epilogue", Fused.IN_PLACE: "the epilogue"}
+_LEVEL_NAMES = {
+    Fused.Z: "the scales, bias or C",
+    Fused.EPILOGUE: "the epilogue",
+    Fused.IN_PLACE: "the epilogue",
+}
 
 
 def add_library_call(
@@ -103,7 +107,7 @@ def _add_call(
     b = library_matrix(builder, "the weight", problem.b, b_type, form.b)
     fusion = _Fusion(builder, problem, form, config, is_lt, uses_epilogues, a, b)
     if problem.activation not in (IDENTITY, *LIBRARY_ACTIVATIONS):
-        builder.note(f"the library has no {problem.activation.name}, so a pass applies it")
+        builder.note(f"cuBLAS has no {problem.activation.name}; an elementwise kernel applies it")
     *levels, least = fusion.levels()
     for level in levels:
         try:
@@ -330,7 +334,7 @@ class _Fusion:
             if d.dtype != sum_type(builder.options, self.problem):
                 defects.ROUNDS_BEFORE_ADDING.record(builder)
             d = builder.scratch(d.shape, d.dtype, column_major=form.out_is_column_major)
-        copy(builder, c, d, "the term that the product is added to")
+        copy(builder, c, d, "C or the residual, for cuBLAS to add to")
         return d
 
     def _with_scales(self, addresses: Addresses) -> Addresses:

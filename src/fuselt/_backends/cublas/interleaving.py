@@ -55,7 +55,7 @@ def rewrite(builder: Builder, problem: Problem) -> tuple[list[Problem], list[Pro
 
     The edges overlap the classes by a few columns.
     """
-    builder.note("rows of the same misalignment go together, so that the result is not copied")
+    builder.note("runs one GEMM for each row alignment, so that the result is not copied")
     require_static(
         problem.n, *problem.a.strides, *problem.out.strides, *problem.out.dynamic_offsets
     )
