@@ -11,7 +11,8 @@ from support.planning import plan_quantized
 GROUPS, ALONE = {"block": (1, 128), "weight_only": True}, {"weight_only": True}
 TALLEST = {
     (blocks, across * shares): rows
-    for rows, shapes in wgmma_tiling.WEIGHT_ONLY_SHAPES.items()
+    for table in (wgmma_tiling.FEW_ROWS_SHAPES, wgmma_tiling.NARROW_LAYER_SHAPES)
+    for rows, shapes in table.items()
     for across, shares, blocks in shapes
 }
 
@@ -27,9 +28,9 @@ TALLEST = {
     ],
 )
 def test_no_spills_and_no_serialised_wgmma(monkeypatch, blocks, warpgroups, rows, format, keywords):
-    def longest_slice(_, problem):
+    def longest_slice(context, problem):
         wanted = (blocks, 128 * warpgroups, rows)
-        tilings = wgmma_tiling.tilings(problem)
+        tilings = wgmma_tiling.tilings(context.target, problem)
         able = (t for t in tilings if (t.blocks, t.tile.workers, t.tile.rows) == wanted)
         return [max(able, key=lambda tiling: (tiling.tile.split_length, tiling.stage_k))]
 

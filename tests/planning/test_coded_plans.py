@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fuselt
+from fuselt._backends.quantized import QuantizedConfig
 from fuselt._dtypes import E4M3, INT4, INT8
 from fuselt._plan.builder import SCRATCH_FLOOR
 from fuselt._rewrites import dequantizing
@@ -128,6 +129,15 @@ def test_without_split_k_few_rows_are_still_one_launch(target):
     )
     (step,) = plan.steps
     assert step.shape.grid[0] == 1
+
+
+def test_a_tuned_tiling_that_is_no_longer_offered_is_passed_over():
+    gone = QuantizedConfig("wgmma", "48x64x2048/2 on 256 threads, stages of 256, 1 to an SM")
+    tuned = plan_quantized(48, 4096, 4096, INT4, **GROUPS, choose={"quantized": gone})
+    untuned = plan_quantized(48, 4096, 4096, INT4, **GROUPS)
+    assert [(s.kernel, s.shape) for s in tuned.steps] == [
+        (s.kernel, s.shape) for s in untuned.steps
+    ]
 
 
 def test_only_tma_reads_a_weight_of_over_a_gibibyte():

@@ -44,4 +44,4 @@ def test_the_int4_layers_of_a_llama_block_at_any_row_count():
         for rows in {bucket_top(rows) for rows in range(1, 8193)}
         for k, n, activation in layers
     )
-    assert 0 < kernel_count(plans) <= 23
+    assert 0 < kernel_count(plans) <= 16

@@ -50,7 +50,8 @@ def tilings_for(context: Context, problem: QuantizedProblem) -> Iterator[WgmmaTi
     """Yield the tilings with which the kernel can run `problem`."""
     most_rows = _MOST_ROWS_OF_CODES if problem.multiplied_x else _MOST_ROWS
     if _supports(context.target, problem) and problem.max_mnk[0] <= most_rows:
-        yield from (each for each in tilings(problem) if each.tile.is_allowed(context, problem))
+        every = tilings(context.target, problem)
+        yield from (each for each in every if each.tile.is_allowed(context, problem))
 
 
 def work(target: Target, problem: QuantizedProblem, tiling: WgmmaTiling) -> Work:

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from fuselt._backends.quantized.tile import LayerTile, input_code
 from fuselt._jit.wgmma import SLAB
+from fuselt._plan.target import Target
 from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import ceil_div, floor_power, round_up
 
@@ -14,21 +15,27 @@ MOST_QUANTIZED_ROWS = 16  # the kernel quantises each row of `x` with at least o
 LEAST_STEP = 32
 
 _LONGEST_STEP = 128  # FP8's reduced-precision accumulators are added to float32 after this much K
-_ROWS = (8, 16, 32, 48, 64, 96, 128)  # the choices for the rows of `x` per block
+_ROWS_OF_CODES = (8, 16, 32, 48, 64, 96, 128)  # the choices for the rows of an 8-bit `x` per block
+_ROW_LIMITS = (64, 96, 128)  # M is cut into the fewest equal tiles that are within each of these
 _SLICES = (1, 2, 3, 4, 6, 8)  # the choices for the blocks per cluster, which split K
 # The choices for a block's warpgroups: (along N, along K).
 _WARPGROUPS = ((1, 2), (2, 1), (3, 1), (1, 4), (2, 2), (4, 1))
-# The block shapes for an unquantised `x`, by the rows of `x` per block. They are few, so that a
-# model's layers share kernels. Each is (warpgroups along N, warpgroups along K, blocks per SM).
-WEIGHT_ONLY_SHAPES = {
+# The block shapes for an unquantised `x`, by the rows of `x` per block. Each is (warpgroups along
+# N, warpgroups along K, blocks per SM). Every shape is compiled again for each epilogue, so they
+# are few: more of them would gain about 1% on average.
+#
+# While one tile covers M, the grid does not change with M, so a layer keeps to one shape of each
+# height however many are offered.
+FEW_ROWS_SHAPES = {
     8: [(1, 2, 2)],
     16: [(1, 2, 2)],
     32: [(1, 2, 2), (3, 1, 1)],
-    48: [(1, 2, 1)],
     64: [(1, 2, 1), (2, 1, 1), (3, 1, 1)],
-    96: [(1, 2, 1), (3, 1, 1)],
-    128: [(1, 2, 1), (2, 1, 1)],
 }
+# With more rows, a layer would use every shape at some M, so it gets only those that suit its N. A
+# wide layer is one whose tiles of 64 weight rows outnumber the SMs.
+NARROW_LAYER_SHAPES = {64: [(1, 2, 1)], 96: [(1, 2, 1), (3, 1, 1)], 128: [(2, 1, 1)]}
+WIDE_LAYER_SHAPES = {64: [(2, 1, 1)], 96: [(3, 1, 1)], 128: [(2, 1, 1)]}
 # The most rows of `x` that fit in registers, by (blocks per SM, warpgroups per block).
 _MOST_ROWS = {(1, 2): 128, (1, 3): 96, (1, 4): 32, (2, 2): 32}
 _MOST_HELD_VECTORS = 20  # the most vectors of `x` that a thread can hold while it quantises them
@@ -105,10 +112,17 @@ def _fits(problem: QuantizedProblem, tiling: WgmmaTiling) -> bool:
     return all(m.stages >= _LEAST_STAGES and m.ring_bytes >= tile.totals_bytes for m in memories)
 
 
-def _block_shapes(problem: QuantizedProblem, rows: int) -> Iterator[WgmmaTiling]:
-    """Yield the block shapes that are worth compiling for `rows` of `x`, before K is split."""
+def _tile_heights(m: int, choices: Collection[int]) -> list[int]:
+    """Return the `choices` of rows per block that cover `m` rows with the least padding."""
+    needs = (ceil_div(m, ceil_div(m, limit)) for limit in _ROW_LIMITS)
+    return sorted({min(rows for rows in choices if rows >= need) for need in needs})
 
-    def block(across: int, shares: int, blocks: int, stage_k: int) -> WgmmaTiling:
+
+def _block_shapes(target: Target, problem: QuantizedProblem) -> Iterator[WgmmaTiling]:
+    """Yield the block shapes that are worth compiling, before K is split."""
+    m, n, _ = problem.max_mnk
+
+    def block(rows: int, across: int, shares: int, blocks: int, stage_k: int) -> WgmmaTiling:
         return WgmmaTiling(
             LayerTile(rows, SLAB * across, 128 * across * shares, shares), stage_k, blocks
         )
@@ -117,19 +131,24 @@ def _block_shapes(problem: QuantizedProblem, rows: int) -> Iterator[WgmmaTiling]
         return 1 <= tiling.stage_k // step_of(problem) // tiling.tile.shares <= 4
 
     if problem.multiplied_x:
-        shapes = itertools.product(_WARPGROUPS, _SHARED_BYTES, (128, 256, 512))
-        yield from filter(has_whole_steps, (block(*groups, *rest) for groups, *rest in shapes))
+        heights = _tile_heights(m, _ROWS_OF_CODES)
+        every = itertools.product(heights, _WARPGROUPS, _SHARED_BYTES, (128, 256, 512))
+        yield from filter(has_whole_steps, (block(r, *groups, *rest) for r, groups, *rest in every))
         return
-    for shape in WEIGHT_ONLY_SHAPES[rows]:
-        longest_first = filter(has_whole_steps, (block(*shape, k) for k in (256, 128)))
-        yield from [tiling for tiling in longest_first if _fits(problem, tiling)][:1]
+    if m <= max(FEW_ROWS_SHAPES):
+        shapes = FEW_ROWS_SHAPES
+    else:
+        shapes = WIDE_LAYER_SHAPES if n > SLAB * target.sm_count else NARROW_LAYER_SHAPES
+    for rows in _tile_heights(m, shapes):
+        for shape in shapes[rows]:
+            longest_first = filter(has_whole_steps, (block(rows, *shape, k) for k in (256, 128)))
+            yield from [tiling for tiling in longest_first if _fits(problem, tiling)][:1]
 
 
-def tilings(problem: QuantizedProblem) -> Iterator[WgmmaTiling]:
+def tilings(target: Target, problem: QuantizedProblem) -> Iterator[WgmmaTiling]:
     """Yield the tilings that fit in a block, whichever kernel quantises `x`."""
-    m, _, k = problem.max_mnk
-    heights = {next(r for r in _ROWS if r >= ceil_div(m, ceil_div(m, most))) for most in _ROWS[-3:]}
-    for shape in (each for rows in sorted(heights) for each in _block_shapes(problem, rows)):
+    k = problem.max_mnk[2]
+    for shape in _block_shapes(target, problem):
         for splits in _SLICES:
             length = round_up(ceil_div(k, splits), shape.stage_k)
             tiling = shape._replace(tile=shape.tile._replace(split_length=length))
