@@ -7,7 +7,13 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from fuselt._backends.quantized.gemv_tiling import WIDEST_INPUT_BLOCK, GemvTiling, MmaTypes, tilings
+from fuselt._backends.quantized.gemv_tiling import (
+    WIDEST_INPUT_BLOCK,
+    GemvTiling,
+    MmaTypes,
+    has_step_scales,
+    tilings,
+)
 from fuselt._backends.quantized.tile import add_launch, is_compact, layer_work
 from fuselt._dtypes import INT4
 from fuselt._plan.builder import Builder, Context
@@ -88,8 +94,7 @@ def work(target: Target, problem: QuantizedProblem, tiling: GemvTiling) -> Work:
 
 def emit(builder: Builder, problem: QuantizedProblem, tiling: GemvTiling) -> None:
     """Add the launch."""
-    x, scheme, types = problem.x_data, problem.multiplied_x, tiling.types
-    has_blocks = not problem.weight.scheme.scales_sums or bool(scheme and scheme.block)
+    x, types = problem.x_data, tiling.types
     vector = VECTOR_BYTES // min(x.dtype.itemsize, types.term.itemsize)
     add_launch(
         builder,
@@ -103,7 +108,7 @@ def emit(builder: Builder, problem: QuantizedProblem, tiling: GemvTiling) -> Non
         constants={
             "HAS_ORDER": problem.weight.order is not None,
             "INPUT_ALIGNED": all_aligned([x], vector),
-            "SUMS_BY_STEP": has_blocks or types.parts > 1,
+            "SUMS_BY_STEP": has_step_scales(problem) or types.parts > 1,
             "LOAD_BYTES": types.load_bytes,
             "SCALE_K": types.step,
             "TILES": tiling.tiles,

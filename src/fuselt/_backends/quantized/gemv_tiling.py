@@ -71,6 +71,12 @@ class GemvTiling(NamedTuple):
         return f"{self.tile}, {self.stages} stages of {self.tiles}x{self.row_bytes}, x {x}"
 
 
+def has_step_scales(problem: QuantizedProblem) -> bool:
+    """Return True if scales are applied after each step along K, rather than once at the end."""
+    x = problem.multiplied_x
+    return not problem.weight.scheme.scales_sums or bool(x and x.block)
+
+
 def _memory(problem: QuantizedProblem, tiling: GemvTiling, round_k: int) -> tuple[int, int]:
     """Return the shared memory of the ring buffers, and what each round adds to a phase's."""
     types, tile, x, weight = tiling.types, tiling.tile, problem.multiplied_x, problem.weight.scheme
@@ -108,8 +114,9 @@ def tilings(target: Target, problem: QuantizedProblem, types: MmaTypes) -> Itera
     most = _ROWS[-2] if types.parts > 1 else _ROWS[-1]
     rows = next(rows for rows in _ROWS if rows >= min(problem.max_mnk[0], most))
     budgets = _HOPPER_SHARED_BYTES if is_hopper else _SHARED_BYTES
-    # Under CUDA 12, two tiles per warp spill registers with the most rows and the smallest groups.
-    is_tight = rows == _ROWS[-1] and types.step == _LEAST_INT4_GROUP
+    # Scales that change along K need a second set of accumulators. With the most rows, two tiles
+    # per warp then spill registers, and take 3% to 47% longer on Hopper than one tile.
+    is_tight = rows == _ROWS[-1] and has_step_scales(problem)
     shapes = [(tiles, size) for tiles, size in _WARP_SHAPES if tiles == 1 or not is_tight]
     for warps, warps_n, (tiles, row_bytes), streams, stages in itertools.product(
         budgets, (1, 2, 4, 8), shapes, modes, (2, 3)
