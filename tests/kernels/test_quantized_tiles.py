@@ -1,4 +1,4 @@
-"""Each shape of quantized_wgmma.cu's block compiles well with the most rows that it may take."""
+"""The blocks of the quantised kernels compile well with the most rows that they may take."""
 
 import pytest
 
@@ -50,3 +50,33 @@ def test_no_spills_and_no_serialised_wgmma(monkeypatch, blocks, warpgroups, rows
 def test_the_gemv_does_not_spill_on_groups_of_16(rows):
     (step,) = plan_quantized(rows, 4096, 14336, INT4, block=(1, 16), weight_only=True).steps
     assert (step.kernel.name, complaints(log_of(step.kernel))) == ("quantized_gemv", [])
+
+
+@pytest.mark.parametrize(
+    ("format", "keywords"),
+    [
+        *((INT4, {"block": (1, group), "weight_only": True}) for group in (32, 64, 128)),
+        (INT8, GROUPS),
+        pytest.param(
+            E4M3,
+            {"block": (128, 128)},
+            marks=pytest.mark.xfail(reason="some spill 8 bytes under CUDA 13", strict=False),
+        ),
+    ],
+)
+def test_the_gemv_s_tallest_tiles_do_not_spill_on_larger_groups(monkeypatch, format, keywords):
+    offered, chosen = gemv.tilings_for, {}
+
+    def one_of_each_kind(context, problem):
+        for each in offered(context, problem):
+            chosen[each.tiles, each.row_bytes, each.streams_input, each.tile.workers] = each
+        return chosen.values()
+
+    monkeypatch.setattr(wgmma, "tilings_for", lambda *_: ())
+    monkeypatch.setattr(gemv, "tilings_for", one_of_each_kind)
+    plan_quantized(32, 4096, 14336, format, **keywords)
+    assert chosen
+    for tiling in [*chosen.values()]:
+        choice = {"quantized": QuantizedConfig("gemv", str(tiling))}
+        (step,) = plan_quantized(32, 4096, 14336, format, choose=choice, **keywords).steps
+        assert (step.kernel.name, complaints(log_of(step.kernel))) == ("quantized_gemv", []), tiling

@@ -13,6 +13,13 @@ template <class T>
 using WarpSums = Fragment<T>[TILES];
 using WarpScales = StepScale[2 * TILES];
 
+// With 32 rows of a floating-point `x` and group scales, unrolling a round's steps spills
+// registers. It does not for groups of 16, where each step is a loop of its own. With an 8-bit `x`,
+// the rolled loop spills more than the unrolled one.
+constexpr bool STEPS_WOULD_SPILL =
+    ROWS == 32 && HAS_STEP_SCALES && !HAS_INPUT_CODES && SCALES_PER_STEP == 1;
+constexpr int UNROLLED_STEPS = STEPS_WOULD_SPILL ? 1 : WARP_STEPS;
+
 // Accumulate one step. `turn` is the step's index among this warp's steps in the round, and
 // `first_unit` is the unit of `input` at which the step starts. Where a step has two scales, only
 // the lanes of the one numbered `half` add anything.
@@ -132,7 +139,7 @@ class Warp {
     if (STREAMS_INPUT) __syncthreads();
     else __syncwarp();
     copy_round();
-#pragma unroll
+#pragma unroll UNROLLED_STEPS
     for (int turn = 0; turn < WARP_STEPS; ++turn)
 #pragma unroll 1  // unrolled, the two halves spill registers
       for (int half = 0; half < SCALES_PER_STEP; ++half) multiply_step(round, turn, half);
