@@ -1,4 +1,6 @@
-"""A quantised layer as a floating one, whose weight passes through scratch a band at a time.
+"""A quantised layer as a floating-point GEMM, after dequantising the weight into scratch.
+
+A large weight is taken in bands of its rows, which are bands of the result's columns.
 
 Values may lie outside float16's range although the product does not. So in float16 each row is
 divided by a power of two, and the epilogue multiplies that back in, which rounds nothing.
@@ -18,11 +20,11 @@ from fuselt._problem.views import View
 
 BAND_BYTES = 128 << 20
 _SMALL_BAND_BYTES = 4 << 20  # when memory is short
-_WIDEST_TILE = 256
+_WIDEST_TILE = 256  # bands are multiples of this where possible, to avoid ragged tiles
 
 
 def _row_factors(builder: Builder, problem: QuantizedProblem, *rows: Size) -> View | None:
-    """Reserve a factor for each row, if the values' type needs them."""
+    """Reserve scratch for each row's power of two, which only float16 needs."""
     return builder.dense_scratch((*rows, 1), FLOAT32) if problem.dtype == FLOAT16 else None
 
 
@@ -55,6 +57,7 @@ def _columns_of(builder: Builder, epilogue: Epilogue, start: int, stop: int) -> 
     band = epilogue.mapped(lambda view: view.sliced(-1, start, stop))
     if bias is None or not epilogue.activation.gated:
         return band
+    # A gated band takes columns from both halves of the bias, which must be made adjacent.
     width, row = stop - start, bias.with_axes(bias.shape[-1:], bias.strides[-1:])
     both = builder.dense_scratch((2 * width,), bias.dtype)
     for branch in range(2):
@@ -66,7 +69,7 @@ def _columns_of(builder: Builder, epilogue: Epilogue, start: int, stop: int) -> 
 def multiply_dequantized(
     builder: Builder, problem: QuantizedProblem, plan: Callable[[Problem], None]
 ) -> None:
-    """`plan` the product of the operands' values, in the type of `x`."""
+    """Dequantise the operands to the type of `x`, and call `plan` on each band's GEMM."""
     builder.note(f"the weight is dequantised to {problem.dtype} in scratch")
     (x, x_factors), weight = _floating_x(builder, problem), problem.weight
     columns, branches = static(problem.epilogue.out.shape[-1]), problem.epilogue.activation.branches

@@ -1,7 +1,8 @@
 """A quantised layer whose `x` has scales in blocks, a band of rows at a time.
 
-Such an `x` goes through scratch, to be quantised or dequantised, and cuBLASLt takes block scales
-only for a product that is done whole. So a tall one is cut before anything else is decided.
+Such an `x` is quantised or dequantised into scratch, whose size must be bounded. The later rewrites
+that cut a GEMM into pieces cannot cut its block scales. So a tall `x` is cut into bands here,
+before a route is chosen.
 """
 
 from collections.abc import Callable
@@ -10,9 +11,9 @@ from fuselt._plan.builder import Builder
 from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import ceil_div, round_up, static
 
-BAND_ELEMENTS = 1 << 27  # of `x`
-_TALLEST_TILE = 256
-_BY_ROW = ("a", "a_scale", "a_zero_point")
+BAND_ELEMENTS = 1 << 27  # the most elements of `x` in one band
+_TALLEST_TILE = 256  # bands are multiples of this many rows, so that only the last has ragged tiles
+_BY_ROW = ("a", "a_scale", "a_zero_point")  # the arrays of `x`, which are cut with its rows
 
 
 def needs_bands(problem: QuantizedProblem) -> bool:
@@ -25,7 +26,7 @@ def needs_bands(problem: QuantizedProblem) -> bool:
 def in_row_bands(
     builder: Builder, problem: QuantizedProblem, plan: Callable[[QuantizedProblem], None]
 ) -> None:
-    """`plan` bands of nearly equal height."""
+    """Cut the problem into bands of nearly equal height, and call `plan` on each."""
     m, k = static(problem.x_data.shape[0]), problem.max_mnk[2]
     most = max(1, BAND_ELEMENTS // k // _TALLEST_TILE) * _TALLEST_TILE
     height = round_up(ceil_div(m, ceil_div(m, most)), _TALLEST_TILE)

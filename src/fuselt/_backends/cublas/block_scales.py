@@ -1,4 +1,9 @@
-"""FP8 with a scale for each (128, 128) of the weight and each (1, 128) of `x`, on cuBLASLt."""
+"""FP8 with a scale for each (128, 128) of the weight and each (1, 128) of `x`, on cuBLASLt.
+
+cuBLASLt needs M to be a multiple of 4. Any other M is padded, so the result goes to scratch and an
+elementwise kernel copies it out, which adds about 18% at N = K = 4096 by the estimates. A plan for
+a bucket of row counts would have to do that at every M, so each row count gets its own plan.
+"""
 
 from functools import partial
 
@@ -26,7 +31,10 @@ def _scale_matrix(builder: Builder, rows: int, columns: int) -> View:
 
 
 def _in_library_form(builder: Builder, scales: View, name: str) -> View:
-    """Return the scales as float32 whose rows are padded to `SCALE_MULTIPLE`, and no further."""
+    """Return the scales as float32, with the row pitch that cuBLASLt assumes.
+
+    That is the row's length, rounded up to `SCALE_MULTIPLE` elements.
+    """
     rows, columns = map(static, scales.shape)
     pitch = round_up(columns, SCALE_MULTIPLE)
     has_pitch = rows == 1 or scales.strides[0] == pitch * FLOAT32.itemsize
@@ -47,7 +55,8 @@ def _x_in_blocks(builder: Builder, problem: QuantizedProblem) -> tuple[View, Vie
     assert scheme is not None
     (m, k), (_, blocks) = map(static, x.shape), map(static, scheme.grid(x.shape))
     data = builder.scratch((round_up(m, SCALE_MULTIPLE), k), scheme.format)
-    data = data._replace(shape=(m, k), padding=(-m % SCALE_MULTIPLE, 0))  # these rows are dropped
+    # The padding rows are left uninitialised, since their results are discarded.
+    data = data._replace(shape=(m, k), padding=(-m % SCALE_MULTIPLE, 0))
     scales = _scale_matrix(builder, blocks, m)
     quantize(builder, x, Coded(scheme, data, scales._replace(shape=(blocks, m)).transposed()))
     return data, scales

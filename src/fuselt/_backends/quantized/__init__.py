@@ -20,7 +20,8 @@ from fuselt._problem.views import VECTOR_BYTES, View
 
 # Each module lists its `tilings_for` a problem, counts the `work` of one, and can `emit` it.
 _KERNELS: dict[str, Any] = {"wgmma": wgmma, "gemv": gemv}
-_MOST_ROWS_WITH_CARVEOUT = 128  # the grids cannot shrink, so only brief kernels may run
+# These kernels cannot leave SMs free, so under `sm_carveout` they take only calls that end soon.
+_MOST_ROWS_WITH_CARVEOUT = 128
 
 
 class QuantizedConfig(NamedTuple):

@@ -12,7 +12,7 @@ from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import ceil_div, floor_power, round_up
 
 MOST_QUANTIZED_ROWS = 16  # the kernel quantises each row of `x` with at least one warp
-LEAST_STEP = 32
+LEAST_STEP = 32  # the smallest group along K: the weight is decoded 32 elements at a time
 
 _LONGEST_STEP = 128  # FP8's reduced-precision accumulators are added to float32 after this much K
 _ROWS_OF_CODES = (8, 16, 32, 48, 64, 96, 128)  # the choices for the rows of an 8-bit `x` per block
