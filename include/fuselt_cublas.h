@@ -1,4 +1,5 @@
-/* The part of the cuBLAS and cuBLASLt ABI that fuselt calls, the same in CUDA 12 and 13.
+/* The part of the cuBLAS and cuBLASLt ABI that fuselt calls. It is the same in CUDA 12 and 13,
+ * except that older libraries lack the names that concern emulation.
  *
  * It stands in for NVIDIA's headers, so that building needs no CUDA toolkit, and cannot be
  * included beside them. tests/lt/test_header.py compares every value, size and signature with
@@ -15,6 +16,7 @@ typedef struct cublasLtContext* cublasLtHandle_t;
 typedef struct fuseltMatmulDesc* cublasLtMatmulDesc_t;
 typedef struct fuseltMatrixLayout* cublasLtMatrixLayout_t;
 typedef struct fuseltMatmulPreference* cublasLtMatmulPreference_t;
+typedef struct fuseltEmulationDesc* cublasLtEmulationDesc_t;
 
 typedef enum {
     MAJOR_VERSION = 0,
@@ -102,7 +104,17 @@ typedef enum {
     CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE = 26,
     CUBLASLT_MATMUL_DESC_A_SCALE_MODE = 31,
     CUBLASLT_MATMUL_DESC_B_SCALE_MODE = 32,
+    CUBLASLT_MATMUL_DESC_EMULATION_DESCRIPTOR = 38,
 } cublasLtMatmulDescAttributes_t;
+
+typedef enum {
+    CUBLASLT_EMULATION_DESC_STRATEGY = 0,
+    CUBLASLT_EMULATION_DESC_SPECIAL_VALUES_SUPPORT = 1,
+    CUBLASLT_EMULATION_DESC_FIXEDPOINT_MANTISSA_CONTROL = 2,
+    CUBLASLT_EMULATION_DESC_FIXEDPOINT_MAX_MANTISSA_BIT_COUNT = 3,
+    CUBLASLT_EMULATION_DESC_FIXEDPOINT_MANTISSA_BIT_OFFSET = 4,
+    CUBLASLT_EMULATION_DESC_FIXEDPOINT_MANTISSA_BIT_COUNT_POINTER = 5,
+} cublasLtEmulationDescAttributes_t;
 
 typedef enum {
     CUBLASLT_MATRIX_LAYOUT_TYPE = 0,
@@ -137,6 +149,10 @@ typedef enum {
     CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID = 7,
     CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID = 8,
 } cublasLtMatmulAlgoConfigAttributes_t;
+
+typedef enum {
+    CUBLASLT_ALGO_CAP_FLOATING_POINT_EMULATION_SUPPORT = 22,
+} cublasLtMatmulAlgoCapAttributes_t;
 
 typedef struct {
     uint64_t data[8];
@@ -191,6 +207,9 @@ typedef struct {
     cublasStatus_t (*cublasLtMatmulAlgoConfigGetAttribute)(
         const cublasLtMatmulAlgo_t* algorithm, cublasLtMatmulAlgoConfigAttributes_t attribute,
         void* value, size_t size, size_t* written);
+    cublasStatus_t (*cublasLtMatmulAlgoCapGetAttribute)(
+        const cublasLtMatmulAlgo_t* algorithm, cublasLtMatmulAlgoCapAttributes_t attribute,
+        void* value, size_t size, size_t* written);
     cublasStatus_t (*cublasLtMatmulAlgoGetHeuristic)(
         cublasLtHandle_t handle, cublasLtMatmulDesc_t descriptor, cublasLtMatrixLayout_t a,
         cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
@@ -206,6 +225,16 @@ typedef struct {
         const void* beta, const void* c, cublasLtMatrixLayout_t c_layout, void* d,
         cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm, void* workspace,
         size_t workspace_bytes, cudaStream_t stream);
+
+    /* In libcublasLt from 13.1. */
+    cublasStatus_t (*cublasLtEmulationDescCreate)(cublasLtEmulationDesc_t* created);
+    cublasStatus_t (*cublasLtEmulationDescDestroy)(cublasLtEmulationDesc_t owner);
+    cublasStatus_t (*cublasLtEmulationDescSetAttribute)(
+        cublasLtEmulationDesc_t owner, cublasLtEmulationDescAttributes_t attribute,
+        const void* value, size_t size);
+    cublasStatus_t (*cublasLtEmulationDescGetAttribute)(
+        cublasLtEmulationDesc_t owner, cublasLtEmulationDescAttributes_t attribute, void* value,
+        size_t size, size_t* written);
 
     /* In libcublas. */
     cublasStatus_t (*cublasCreate_v2)(cublasHandle_t* handle);

@@ -21,12 +21,15 @@ FACTORIES = {
     ),
     lt.MatmulPreference: lt.MatmulPreference,
 }
+if lt.version() >= (13, 1):
+    FACTORIES[lt.EmulationDescriptor] = lt.EmulationDescriptor
 # By C type. The wide ones do not fit 32 bits.
 SAMPLES = {"b": 1, "i": 16, "I": 16, "f": 1.5, "q": 1 << 40, "Q": 1 << 40, "P": 1 << 46}
 
 
 def attributes_of(owner):
-    return {name: member for name, member in vars(owner).items() if isinstance(member, Attribute)}
+    """Return the attributes that hold numbers. test_emulation.py has the one that does not."""
+    return {name: member for name, member in vars(owner).items() if type(member) is Attribute}
 
 
 def values_for(attribute):

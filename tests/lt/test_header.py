@@ -18,22 +18,31 @@ SOURCE = OURS.read_text()
 PREFIXES = {
     lt.ComputeType: "CUBLAS_",
     lt.DataType: "CUDA_",
+    lt.EmulationStrategy: "CUBLAS_EMULATION_STRATEGY_",
     lt.Epilogue: "CUBLASLT_EPILOGUE_",
+    lt.MantissaControl: "CUDA_EMULATION_MANTISSA_CONTROL_",
     lt.MathMode: "CUBLAS_",
     lt.MatrixScale: "CUBLASLT_MATMUL_MATRIX_SCALE_",
     lt.Operation: "CUBLAS_OP_",
     lt.Order: "CUBLASLT_ORDER_",
     lt.PointerMode: "CUBLASLT_POINTER_MODE_",
     lt.ReductionScheme: "CUBLASLT_REDUCTION_SCHEME_",
+    lt.SpecialValuesSupport: "CUDA_EMULATION_SPECIAL_VALUES_SUPPORT_",
     lt.Status: "CUBLAS_STATUS_",
 }
 IRREGULAR = {"DISALLOW_REDUCED_PRECISION_REDUCTION": "CUBLAS_MATH_"}
-ADDED_IN_12_9 = {
-    "COMPUTE_32F_EMULATED_16BFX9",
-    "FP32_EMULATED_BF16X9_MATH",
-    "OUTER_VEC_32F",
-    "VEC128_32F",
-    "BLK128x128_32F",
+# Parts of the C names that each version of cuBLAS introduced.
+ADDED_IN = {
+    (12, 9): (
+        "COMPUTE_32F_EMULATED_16BFX9",
+        "FP32_EMULATED_BF16X9_MATH",
+        "CUBLAS_EMULATION_STRATEGY_",
+        "FLOATING_POINT_EMULATION_SUPPORT",
+        "OUTER_VEC_32F",
+        "VEC128_32F",
+        "BLK128x128_32F",
+    ),
+    (13, 1): ("_EMULATED_FIXEDPOINT", "CUDA_EMULATION_", "EMULATION_DESC", "cublasLtEmulationDesc"),
 }
 # cuBLAS's headers include the runtime's, which in turn want the compiler's. These few names are
 # all that they use of them, so the wheels that fuselt runs on are enough for this test.
@@ -50,6 +59,12 @@ STAND_INS = {
     "cuda_fp16.h": "",
     "cuda_bf16.h": "",
 }
+
+
+def is_in_library(text):
+    """Return whether the library in use is recent enough for every C name in `text`."""
+    newer = (parts for version, parts in ADDED_IN.items() if lt.version() < version)
+    return not any(part in text for parts in newer for part in parts)
 
 
 @pytest.fixture(scope="module")
@@ -86,12 +101,14 @@ def test_values_and_sizes(run_c):
     for field in ("algo", "workspaceSize", "state", "wavesCount"):
         expressions.append(f"offsetof(cublasLtMatmulHeuristicResult_t, {field})")
         expressions.append(f"sizeof(((cublasLtMatmulHeuristicResult_t*)0)->{field})")
+    expressions = list(filter(is_in_library, expressions))
     assert run_c(SOURCE, expressions) == run_c("#include <cublasLt.h>", expressions)
 
 
 def test_signatures(run_c):
     """Our table of functions, read with NVIDIA's types, has the types of NVIDIA's functions."""
     table = SOURCE[SOURCE.rindex("typedef struct {") : SOURCE.rindex("#endif")]
+    table = ";".join(filter(is_in_library, table.split(";")))
     functions = re.findall(r"\(\*(\w+)\)", table)
     assert {"cublasLtMatmul", "cublasGemmStridedBatchedEx_64"} <= set(functions)
     matches = run_c(
@@ -108,7 +125,7 @@ def test_python_enumerations(run_c):
         IRREGULAR.get(name, prefix) + name: member.value
         for kind, prefix in PREFIXES.items()
         for name, member in kind.__members__.items()
-        if name not in ADDED_IN_12_9 or lt.version() >= (12, 9)
+        if is_in_library(prefix + name)
     }
     assert run_c("#include <cublasLt.h>", list(ours)) == ours
 

@@ -6,17 +6,26 @@ applies no policy: there is no fallback here, and no workaround for known cuBLAS
 """
 
 from fuselt.lt._blas import BlasHandle
-from fuselt.lt._descriptors import Algorithm, MatmulDescriptor, MatmulPreference, MatrixLayout
+from fuselt.lt._descriptors import (
+    Algorithm,
+    EmulationDescriptor,
+    MatmulDescriptor,
+    MatmulPreference,
+    MatrixLayout,
+)
 from fuselt.lt._enums import (
     ComputeType,
     DataType,
+    EmulationStrategy,
     Epilogue,
+    MantissaControl,
     MathMode,
     MatrixScale,
     Operation,
     Order,
     PointerMode,
     ReductionScheme,
+    SpecialValuesSupport,
     Status,
 )
 from fuselt.lt._handle import Handle
@@ -27,8 +36,11 @@ __all__ = [
     "BlasHandle",
     "ComputeType",
     "DataType",
+    "EmulationDescriptor",
+    "EmulationStrategy",
     "Epilogue",
     "Handle",
+    "MantissaControl",
     "MathMode",
     "MatmulDescriptor",
     "MatmulPreference",
@@ -38,6 +50,7 @@ __all__ = [
     "Order",
     "PointerMode",
     "ReductionScheme",
+    "SpecialValuesSupport",
     "Status",
     "version",
 ]

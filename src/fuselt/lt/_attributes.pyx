@@ -40,7 +40,8 @@ cdef class AttributeOwner:
         shown = [
             f"{name}={getattr(value, 'name', value)}"
             for name, value in values.items()
-            if hasattr(value, "name") or value not in (0, -1)  # 0 and -1 mean "not set"
+            if value is not None
+            and (hasattr(value, "name") or value not in (0, -1))  # 0 and -1 mean "not set"
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
 

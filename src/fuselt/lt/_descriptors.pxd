@@ -1,10 +1,15 @@
 from fuselt.lt._attributes cimport AttributeOwner
 from fuselt.lt._loader cimport (
+    cublasLtEmulationDesc_t,
     cublasLtMatmulAlgo_t,
     cublasLtMatmulDesc_t,
     cublasLtMatmulPreference_t,
     cublasLtMatrixLayout_t,
 )
+
+
+cdef class EmulationDescriptor(AttributeOwner):
+    cdef cublasLtEmulationDesc_t pointer
 
 
 cdef class MatmulDescriptor(AttributeOwner):

@@ -4,13 +4,25 @@ from fuselt.lt._attributes import Attribute, AttributeOwner
 from fuselt.lt._enums import (
     ComputeType,
     DataType,
+    EmulationStrategy,
     Epilogue,
+    MantissaControl,
     MatrixScale,
     Operation,
     Order,
     PointerMode,
     ReductionScheme,
+    SpecialValuesSupport,
 )
+
+class EmulationDescriptor(AttributeOwner):
+    strategy: Attribute[EmulationStrategy, int]
+    special_values_support: Attribute[SpecialValuesSupport, int]
+    fixedpoint_mantissa_control: Attribute[MantissaControl, int]
+    fixedpoint_max_mantissa_bit_count: Attribute[int, int]
+    fixedpoint_mantissa_bit_offset: Attribute[int, int]
+    fixedpoint_mantissa_bit_count_pointer: Attribute[int, Any]
+    def __init__(self, **attributes: Any) -> None: ...
 
 class MatmulDescriptor(AttributeOwner):
     compute_type: Attribute[ComputeType, int]
@@ -38,6 +50,7 @@ class MatmulDescriptor(AttributeOwner):
     amax_d_pointer: Attribute[int, Any]
     a_scale_mode: Attribute[MatrixScale, int]
     b_scale_mode: Attribute[MatrixScale, int]
+    emulation_descriptor: Attribute[EmulationDescriptor | None, EmulationDescriptor | None]
     def __init__(self, compute_type: int, scale_type: int, **attributes: Any) -> None: ...
 
 class MatrixLayout(AttributeOwner):
@@ -85,6 +98,8 @@ class Algorithm(AttributeOwner):
     def workspace_bytes(self) -> int: ...
     @property
     def waves(self) -> float: ...
+    @property
+    def floating_point_emulation_support(self) -> bool: ...
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview) -> Algorithm: ...
     def to_bytes(self) -> bytes: ...

@@ -3,15 +3,106 @@
 Their C calls only copy a few bytes on the host, so they do not release the GIL.
 """
 
+from libc.stdint cimport int32_t
 from libc.string cimport memcpy
 
 from fuselt.lt cimport _loader as c
-from fuselt.lt._loader cimport check, cublaslt
+from fuselt.lt._loader cimport check, cublaslt, emulation
 
 from fuselt.lt._attributes import Attribute
 from fuselt.lt._enums import (
-    ComputeType, DataType, Epilogue, MatrixScale, Operation, Order, PointerMode, ReductionScheme,
+    ComputeType,
+    DataType,
+    EmulationStrategy,
+    Epilogue,
+    MantissaControl,
+    MatrixScale,
+    Operation,
+    Order,
+    PointerMode,
+    ReductionScheme,
+    SpecialValuesSupport,
 )
+from fuselt.lt._loader import version
+
+
+cdef class EmulationDescriptor(AttributeOwner):
+    """The settings of an emulated compute type. Owns a `cublasLtEmulationDesc_t`.
+
+    Pass it to a `MatmulDescriptor` as ``emulation_descriptor``.
+
+    Parameters
+    ----------
+    **attributes
+        Any ``CUBLASLT_EMULATION_DESC_*`` attribute, in lower case. Those that start with
+        ``fixedpoint`` are only for float64. ``fixedpoint_mantissa_bit_count_pointer`` is an int32
+        on the device, which receives the number of bits kept, or -1 if nothing was emulated.
+
+    Raises
+    ------
+    UnsupportedError
+        If cuBLAS is older than 13.1.
+    """
+
+    strategy = Attribute(c.CUBLASLT_EMULATION_DESC_STRATEGY, "i", EmulationStrategy)
+    special_values_support = Attribute(
+        c.CUBLASLT_EMULATION_DESC_SPECIAL_VALUES_SUPPORT, "i", SpecialValuesSupport
+    )
+    fixedpoint_mantissa_control = Attribute(
+        c.CUBLASLT_EMULATION_DESC_FIXEDPOINT_MANTISSA_CONTROL, "i", MantissaControl
+    )
+    fixedpoint_max_mantissa_bit_count = Attribute(
+        c.CUBLASLT_EMULATION_DESC_FIXEDPOINT_MAX_MANTISSA_BIT_COUNT, "i"
+    )
+    fixedpoint_mantissa_bit_offset = Attribute(
+        c.CUBLASLT_EMULATION_DESC_FIXEDPOINT_MANTISSA_BIT_OFFSET, "i"
+    )
+    fixedpoint_mantissa_bit_count_pointer = Attribute(
+        c.CUBLASLT_EMULATION_DESC_FIXEDPOINT_MANTISSA_BIT_COUNT_POINTER, "P"
+    )
+
+    def __cinit__(self, **attributes):
+        cdef int status = emulation().cublasLtEmulationDescCreate(&self.pointer)
+        check(status, "cublasLtEmulationDescCreate")
+        self.update(attributes)
+
+    def __dealloc__(self):
+        if self.pointer != NULL:
+            emulation().cublasLtEmulationDescDestroy(self.pointer)
+
+    cdef int read(self, int attribute, void* value, size_t size) except -1:
+        cdef size_t written
+        cdef int status = emulation().cublasLtEmulationDescGetAttribute(
+            self.pointer, <c.cublasLtEmulationDescAttributes_t>attribute, value, size, &written
+        )
+        return check(status, "cublasLtEmulationDescGetAttribute")
+
+    cdef int write(self, int attribute, const void* value, size_t size) except -1:
+        cdef int status = emulation().cublasLtEmulationDescSetAttribute(
+            self.pointer, <c.cublasLtEmulationDescAttributes_t>attribute, value, size
+        )
+        return check(status, "cublasLtEmulationDescSetAttribute")
+
+
+class EmulationAttribute(Attribute):
+    """An attribute whose value is an `EmulationDescriptor` or None.
+
+    cuBLASLt stores only the descriptor's address, so the owner keeps the object alive. Reading the
+    attribute makes no C call, which would fail before cuBLAS 13.1.
+    """
+
+    def __get__(self, AttributeOwner owner, owner_type=None):
+        return self if owner is None else owner.buffers.get(self.name)
+
+    def __set__(self, AttributeOwner owner not None, value):
+        cdef c.cublasLtEmulationDesc_t pointer = NULL
+        if isinstance(value, EmulationDescriptor):
+            pointer = (<EmulationDescriptor>value).pointer
+        elif value is not None:
+            raise TypeError(f"{self.name} is {value!r}: pass an EmulationDescriptor, or None")
+        if value is not owner.buffers.get(self.name):
+            owner.write(self.number, &pointer, sizeof(pointer))
+            owner.buffers[self.name] = value
 
 
 cdef class MatmulDescriptor(AttributeOwner):
@@ -58,6 +149,7 @@ cdef class MatmulDescriptor(AttributeOwner):
     amax_d_pointer = Attribute(c.CUBLASLT_MATMUL_DESC_AMAX_D_POINTER, "P")
     a_scale_mode = Attribute(c.CUBLASLT_MATMUL_DESC_A_SCALE_MODE, "i", MatrixScale)
     b_scale_mode = Attribute(c.CUBLASLT_MATMUL_DESC_B_SCALE_MODE, "i", MatrixScale)
+    emulation_descriptor = EmulationAttribute(c.CUBLASLT_MATMUL_DESC_EMULATION_DESCRIPTOR, "P")
 
     def __cinit__(self, compute_type, scale_type, **attributes):
         self.validate({"compute_type": compute_type, "scale_type": scale_type})
@@ -210,6 +302,24 @@ cdef class Algorithm(AttributeOwner):
 
     def __init__(self):
         raise TypeError("get an Algorithm from Handle.heuristics or Algorithm.from_bytes")
+
+    @property
+    def floating_point_emulation_support(self):
+        """Whether the algorithm emulates: the ``CUBLASLT_ALGO_CAP_*`` attribute of this name.
+
+        The heuristic may offer native algorithms for an emulated compute type, and this tells them
+        apart. It is False before cuBLAS 12.9, which has no emulation.
+        """
+        if version() < (12, 9):
+            return False
+        cdef int32_t value = 0
+        cdef size_t written
+        cdef int status = cublaslt().cublasLtMatmulAlgoCapGetAttribute(
+            &self.value, c.CUBLASLT_ALGO_CAP_FLOATING_POINT_EMULATION_SUPPORT, &value,
+            sizeof(value), &written,
+        )
+        check(status, "cublasLtMatmulAlgoCapGetAttribute")
+        return value != 0
 
     @classmethod
     def from_bytes(cls, data):

@@ -53,6 +53,43 @@ class ComputeType(IntEnum):
     COMPUTE_32F_FAST_16BF = 75
     COMPUTE_32F_FAST_TF32 = 77
     COMPUTE_32F_EMULATED_16BFX9 = 78
+    COMPUTE_64F_EMULATED_FIXEDPOINT = 79
+
+
+class EmulationStrategy(IntEnum):
+    """When to emulate: `cublasEmulationStrategy_t`, without ``CUBLAS_EMULATION_STRATEGY_``.
+
+    PERFORMANT emulates where cuBLAS expects a gain, and EAGER wherever it can. DEFAULT follows the
+    environment variable ``CUBLAS_EMULATION_STRATEGY``, and is otherwise PERFORMANT.
+    """
+
+    DEFAULT = 0
+    PERFORMANT = 1
+    EAGER = 2
+
+
+class MantissaControl(IntEnum):
+    """How fixed-point emulation decides how many bits to keep.
+
+    This is `cudaEmulationMantissaControl_t`, without ``CUDA_EMULATION_MANTISSA_CONTROL_``. DYNAMIC
+    keeps as many as the data needs for float64's accuracy. FIXED promises no such accuracy.
+    """
+
+    DYNAMIC = 0
+    FIXED = 1
+
+
+class SpecialValuesSupport(IntFlag):
+    """A mask of the special values that emulation must get right.
+
+    This is `cudaEmulationSpecialValuesSupport_t`, without
+    ``CUDA_EMULATION_SPECIAL_VALUES_SUPPORT_``.
+    """
+
+    NONE = 0
+    INFINITY = 1
+    NAN = 2
+    DEFAULT = 0xFFFF
 
 
 class Operation(IntEnum):
@@ -146,4 +183,5 @@ class MathMode(IntEnum):
     PEDANTIC_MATH = 2
     TF32_TENSOR_OP_MATH = 3
     FP32_EMULATED_BF16X9_MATH = 4
+    FP64_EMULATED_FIXEDPOINT_MATH = 8
     DISALLOW_REDUCED_PRECISION_REDUCTION = 16

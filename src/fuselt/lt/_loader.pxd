@@ -8,6 +8,7 @@ cdef extern from "fuselt_cublas.h" nogil:
     ctypedef void* cublasLtMatmulDesc_t
     ctypedef void* cublasLtMatrixLayout_t
     ctypedef void* cublasLtMatmulPreference_t
+    ctypedef void* cublasLtEmulationDesc_t
 
     ctypedef enum libraryPropertyType:
         MAJOR_VERSION
@@ -87,6 +88,15 @@ cdef extern from "fuselt_cublas.h" nogil:
         CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE
         CUBLASLT_MATMUL_DESC_A_SCALE_MODE
         CUBLASLT_MATMUL_DESC_B_SCALE_MODE
+        CUBLASLT_MATMUL_DESC_EMULATION_DESCRIPTOR
+
+    ctypedef enum cublasLtEmulationDescAttributes_t:
+        CUBLASLT_EMULATION_DESC_STRATEGY
+        CUBLASLT_EMULATION_DESC_SPECIAL_VALUES_SUPPORT
+        CUBLASLT_EMULATION_DESC_FIXEDPOINT_MANTISSA_CONTROL
+        CUBLASLT_EMULATION_DESC_FIXEDPOINT_MAX_MANTISSA_BIT_COUNT
+        CUBLASLT_EMULATION_DESC_FIXEDPOINT_MANTISSA_BIT_OFFSET
+        CUBLASLT_EMULATION_DESC_FIXEDPOINT_MANTISSA_BIT_COUNT_POINTER
 
     ctypedef enum cublasLtMatrixLayoutAttribute_t:
         CUBLASLT_MATRIX_LAYOUT_TYPE
@@ -118,6 +128,9 @@ cdef extern from "fuselt_cublas.h" nogil:
         CUBLASLT_ALGO_CONFIG_STAGES_ID
         CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID
         CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID
+
+    ctypedef enum cublasLtMatmulAlgoCapAttributes_t:
+        CUBLASLT_ALGO_CAP_FLOATING_POINT_EMULATION_SUPPORT
 
     ctypedef struct cublasLtMatmulAlgo_t:
         uint64_t data[8]
@@ -165,6 +178,9 @@ cdef extern from "fuselt_cublas.h" nogil:
         cublasStatus_t (*cublasLtMatmulAlgoConfigGetAttribute)(
             const cublasLtMatmulAlgo_t* algorithm, cublasLtMatmulAlgoConfigAttributes_t attribute,
             void* value, size_t size, size_t* written) noexcept nogil
+        cublasStatus_t (*cublasLtMatmulAlgoCapGetAttribute)(
+            const cublasLtMatmulAlgo_t* algorithm, cublasLtMatmulAlgoCapAttributes_t attribute,
+            void* value, size_t size, size_t* written) noexcept nogil
         cublasStatus_t (*cublasLtMatmulAlgoGetHeuristic)(
             cublasLtHandle_t handle, cublasLtMatmulDesc_t descriptor, cublasLtMatrixLayout_t a,
             cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
@@ -182,6 +198,16 @@ cdef extern from "fuselt_cublas.h" nogil:
             cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
             const cublasLtMatmulAlgo_t* algorithm, void* workspace, size_t workspace_bytes,
             cudaStream_t stream) noexcept nogil
+
+        cublasStatus_t (*cublasLtEmulationDescCreate)(
+            cublasLtEmulationDesc_t* created) noexcept nogil
+        cublasStatus_t (*cublasLtEmulationDescDestroy)(cublasLtEmulationDesc_t owner) noexcept nogil
+        cublasStatus_t (*cublasLtEmulationDescSetAttribute)(
+            cublasLtEmulationDesc_t owner, cublasLtEmulationDescAttributes_t attribute,
+            const void* value, size_t size) noexcept nogil
+        cublasStatus_t (*cublasLtEmulationDescGetAttribute)(
+            cublasLtEmulationDesc_t owner, cublasLtEmulationDescAttributes_t attribute, void* value,
+            size_t size, size_t* written) noexcept nogil
 
         cublasStatus_t (*cublasCreate_v2)(cublasHandle_t* handle) noexcept nogil
         cublasStatus_t (*cublasDestroy_v2)(cublasHandle_t handle) noexcept nogil
@@ -206,10 +232,12 @@ cdef extern from "fuselt_cublas.h" nogil:
             cublasGemmAlgo_t algorithm) noexcept nogil
 
 
-# Both return the same table of function pointers, and load their library at first use. The cuBLASLt
-# entries are valid after either call, and the cuBLAS entries only after `cublas()`.
+# All three return the same table of function pointers, and load their library at first use. The
+# cuBLASLt entries are valid after any of the calls, and the cuBLAS entries only after `cublas()`.
+# The emulation descriptor's are valid only after `emulation()`, which raises before cuBLAS 13.1.
 cdef const CublasApi* cublaslt() except NULL
 cdef const CublasApi* cublas() except NULL
+cdef const CublasApi* emulation() except NULL
 
 # Raises CublasError unless `status`, which the function named `call` returned, is success.
 cdef int check(int status, str call) except -1

@@ -5,13 +5,14 @@ from posix.dlfcn cimport dlsym
 from libc.string cimport memcpy
 
 from fuselt._libraries import installation, loading
-from fuselt._errors import CublasError, LibraryNotFoundError
+from fuselt._errors import CublasError, LibraryNotFoundError, UnsupportedError
 from fuselt.lt._enums import Status
 
 # Two threads may both fill in the table: they write the same addresses, so no lock is needed.
 cdef CublasApi api
 cdef bint has_cublaslt = False
 cdef bint has_cublas = False
+cdef bint has_emulation = False
 
 
 cdef const CublasApi* cublaslt() except NULL:
@@ -28,6 +29,19 @@ cdef const CublasApi* cublas() except NULL:
         cublaslt()
         bind_cublas(loading.load("cublas"))
         has_cublas = True
+    return &api
+
+
+cdef const CublasApi* emulation() except NULL:
+    global has_emulation
+    if not has_emulation:
+        if version() < (13, 1):
+            raise UnsupportedError(
+                f"cuBLAS {'.'.join(map(str, version()))} has no emulation descriptor: "
+                "install cuBLAS 13.1 or later, which needs CUDA 13"
+            )
+        bind_emulation(loading.load("cublasLt"))
+        has_emulation = True
     return &api
 
 
@@ -86,9 +100,18 @@ cdef int bind_cublaslt(library) except -1:
          "cublasLtMatmulPreferenceGetAttribute")
     bind(library, &api.cublasLtMatmulAlgoConfigGetAttribute,
          "cublasLtMatmulAlgoConfigGetAttribute")
+    bind(library, &api.cublasLtMatmulAlgoCapGetAttribute, "cublasLtMatmulAlgoCapGetAttribute")
     bind(library, &api.cublasLtMatmulAlgoGetHeuristic, "cublasLtMatmulAlgoGetHeuristic")
     bind(library, &api.cublasLtMatmulAlgoCheck, "cublasLtMatmulAlgoCheck")
     bind(library, &api.cublasLtMatmul, "cublasLtMatmul")
+    return 0
+
+
+cdef int bind_emulation(library) except -1:
+    bind(library, &api.cublasLtEmulationDescCreate, "cublasLtEmulationDescCreate")
+    bind(library, &api.cublasLtEmulationDescDestroy, "cublasLtEmulationDescDestroy")
+    bind(library, &api.cublasLtEmulationDescSetAttribute, "cublasLtEmulationDescSetAttribute")
+    bind(library, &api.cublasLtEmulationDescGetAttribute, "cublasLtEmulationDescGetAttribute")
     return 0
 
 
