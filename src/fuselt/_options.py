@@ -29,7 +29,7 @@ class Options:
         The number of SMs that a GEMM should leave free.
     workspace_bytes
         The largest workspace that a cuBLASLt algorithm may use. `None` means 32 MiB on Hopper and
-        later GPUs, and 4 MiB on earlier ones.
+        later GPUs, 4 MiB on earlier ones, and 8 GiB for an algorithm that emulates.
     backend
         The name of a backend to force, or "auto" to let fuselt choose.
     fallback
@@ -41,6 +41,9 @@ class Options:
         The folder that stores autotuning results. With `None`, none are read from disk or saved.
     nvtx
         Mark each call with an NVTX range for the profiler.
+    allow_cublas_emulation
+        Let cuBLASLt emulate float32, float64 and their complex types on tensor cores, where it can
+        and expects a gain.
     """
 
     allow_fp16_accumulation: bool = False
@@ -57,3 +60,4 @@ class Options:
     autotune: bool = False
     tuning_cache: Path | None = field(default_factory=cache_folder)
     nvtx: bool = False
+    allow_cublas_emulation: bool = False  # last, so that the others keep their positions

@@ -22,6 +22,7 @@ DEFAULTS = {
     "fallback": "warn",
     "autotune": False,
     "nvtx": False,
+    "allow_cublas_emulation": False,
 }
 CHANGED = {
     **{name: not value for name, value in DEFAULTS.items() if isinstance(value, bool)},
@@ -187,11 +188,13 @@ def test_the_environment_s_spellings(tmp_path):
         FUSELT_ALLOW_FP16_REDUCED_PRECISION_REDUCTION="TRUE",
         FUSELT_ALLOW_BF16_REDUCED_PRECISION_REDUCTION="On",
         FUSELT_ALLOW_SPLIT_K="0",
+        FUSELT_ALLOW_CUBLAS_EMULATION="on",
         FUSELT_FP8_FAST_ACCUMULATION="False",
         FUSELT_BATCH_INVARIANT="OFF",
         FUSELT_TUNING_CACHE=tmp_path / "Tuned",
     )
-    assert [found[name] for name in DEFAULTS if name.startswith("allow")] == [True] * 3 + [False]
+    allowed = [found[name] for name in DEFAULTS if name.startswith("allow")]
+    assert allowed == [True, True, True, False, True]
     assert (found["fp8_fast_accumulation"], found["batch_invariant"]) == (False, False)
     assert found["tuning_cache"] == str(tmp_path / "Tuned")
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import struct
 from typing import NamedTuple
 from unittest import mock
 
@@ -81,6 +82,9 @@ def without(*backends):
         yield
 
 
+_ALGORITHM_BYTES = struct.Struct("=3iq5i24x")  # the fields below, in 64 bytes
+
+
 class Algorithm(NamedTuple):
     """What the planner reads of an `lt.Algorithm`."""
 
@@ -92,9 +96,10 @@ class Algorithm(NamedTuple):
     waves: int = 1
     stages_id: int = 0
     cluster_shape_id: int = 0
+    floating_point_emulation_support: bool = False
 
     def to_bytes(self):
-        return np.array(self, np.int64).tobytes().ljust(64, b"\0")
+        return _ALGORITHM_BYTES.pack(*map(int, self))
 
 
 def split(ways, identifier=66, scheme=lt.ReductionScheme.COMPUTE_TYPE):
@@ -130,8 +135,7 @@ class Script:
         return list(self.offers(gemm) if callable(self.offers) else self.offers)[:count]
 
     def check(self, gemm, algorithm):
-        fields = np.frombuffer(algorithm.to_bytes(), np.int64, len(Algorithm._fields))
-        known = Algorithm(*fields.tolist())
+        known = Algorithm(*_ALGORITHM_BYTES.unpack(algorithm.to_bytes()))
         return known if self.accepts(gemm, known) else None
 
     def verdict(self, trial, algorithm):

@@ -45,6 +45,7 @@ class Case:
     format: DType | None = None  # the weight's quantised format; with 8 bits, x is quantised too
     per: Literal["tensor", "row"] = "tensor"
     batches: int = 0  # if not 0, x multiplies a batch of that many copies of the weight
+    allows_emulation: bool = False  # runs under `allow_cublas_emulation`
 
     @property
     def is_exact(self) -> bool:
@@ -177,4 +178,17 @@ CASES = (
     Case("tensor-memory", (512, 1024, 768), FLOAT16, "relu", _small_integers),
     _quantised("illegal-access", (200, 256, 128), E4M3, "row"),
     _quantised("int8-wrong", (200, 2048, 128), INT8, "row"),
+    # These four only come near their defects. The real triggers need another program's kernel, a
+    # complex result of 32 GiB, or settings that fuselt never uses.
+    Case("emulation-tensor-memory", (1024, 1024, 1024), FLOAT64, None, allows_emulation=True),
+    Case("emulation-overflow", (2048, 256, 1024), FLOAT64, None, allows_emulation=True),
+    Case(
+        "emulation-few-bits",
+        (512, 1024, 512),
+        FLOAT64,
+        None,
+        _small_integers,
+        allows_emulation=True,
+    ),
+    Case("emulation-gemv", (1, 1024, 1024), FLOAT64, None, allows_emulation=True),
 )

@@ -101,7 +101,11 @@ def _may_refuse(backend: str) -> bool:
 def _outcome(case: Case, backend: str, operands: Operands, expected: Array) -> Outcome:
     # Use default options, because the user's precision options would change the expected error.
     # Keep the user's tuning cache, because tuned kernels must pass too.
-    options = fuselt.Options(fallback="silent", tuning_cache=fuselt.get_options().tuning_cache)
+    options = fuselt.Options(
+        fallback="silent",
+        tuning_cache=fuselt.get_options().tuning_cache,
+        allow_cublas_emulation=case.allows_emulation,
+    )
     forced = {} if backend == "host" else {"backend": backend}
     out = np.full(expected.shape, operands[2] if case.bias_as == "c" else _UNWRITTEN, case.dtype)
     try:

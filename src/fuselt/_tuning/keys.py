@@ -36,6 +36,9 @@ def section_of(target: Target, options: Options) -> str:
     gpu = "{} sm_{}{}".format(target.name, *target.capability)
     version = ".".join(map(str, target.cublas_version))
     relevant = " ".join(f"{name}={getattr(options, name)}" for name in _RELEVANT_OPTIONS)
+    # This option is named only when it is on, so that the sections of earlier releases still match.
+    if options.allow_cublas_emulation:
+        relevant += " allow_cublas_emulation=True"
     return f"{gpu} x{target.sm_count} | cuBLAS {version} | {relevant}"
 
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from fuselt import lt
 from fuselt._backends.cublas.gemm import Gemm, uses_split_k
-from fuselt._dtypes import FLOAT8S, FLOAT64, HALVES, INT8
+from fuselt._dtypes import COMPLEX128, FLOAT8S, FLOAT64, HALVES, INT8
 from fuselt._plan.builder import Builder
 from fuselt._plan.target import Target
 from fuselt._problem.sizes import Dynamic, upper
@@ -151,6 +151,16 @@ def _may_fault_on_small_gpus(target: Target, gemm: Gemm, _: lt.Algorithm | None)
 def _is_long_gemv(_: Target, gemm: Gemm, __: lt.Algorithm | None) -> bool:
     short, long = sorted(map(upper, (gemm.m, gemm.n)))
     return short == 1 and long > _MOST_GEMV_ELEMENTS and gemm.addend is not None
+
+
+def _is_fixed_point(_: Target, gemm: Gemm, __: lt.Algorithm | None) -> bool:
+    return gemm.compute_type == lt.ComputeType.COMPUTE_64F_EMULATED_FIXEDPOINT
+
+
+def _overflows_emulated_index(target: Target, gemm: Gemm, algorithm: lt.Algorithm | None) -> bool:
+    m, n = upper(gemm.m), upper(gemm.n)
+    is_exposed = _is_fixed_point(target, gemm, algorithm) and gemm.a.dtype == COMPLEX128
+    return is_exposed and 2 * m * n + m >= 2**32
 
 
 _RELEASE_NOTES = "NVIDIA's release notes"
@@ -326,6 +336,37 @@ DEFECTS = (
         needs_upgrade=True,
     ),
     UNEXPLAINED_FAULTS,
+    # NVIDIA's notes say "Blackwell", and name no fix. Compute capability 12.x is left out because
+    # it has no Tensor Memory for another kernel to allocate.
+    Defect(
+        "emulation-tensor-memory",
+        "emulated float64 can be wrong, or corrupt data, beside another kernel that allocates "
+        "Tensor Memory",
+        f"{_RELEASE_NOTES}, CUB-9633",
+        capabilities=(((10, 0), (12, 0)),),
+        spoils=_is_fixed_point,
+    ),
+    Defect(
+        "emulation-overflow",
+        "emulated complex128 overflows an index on a result of about 2**31 elements or more",
+        f"{_RELEASE_NOTES}, 5720478",
+        versions=(((13, 1), (13, 3)),),
+        spoils=_overflows_emulated_index,
+    ),
+    # The settings in runtime/descriptors.py keep every plan away from the next two.
+    Defect(
+        "emulation-few-bits",
+        "emulated float64 can fail to launch if it keeps 7 mantissa bits or fewer",
+        f"{_RELEASE_NOTES}, 5692684",
+        versions=(((13, 1), (13, 2, 1)),),
+    ),
+    Defect(
+        "emulation-gemv",
+        "under eager emulation, a conjugated complex128 matrix by a vector is wrong if the result "
+        "is strided",
+        f"{_RELEASE_NOTES}, 6207926",
+        versions=(((13, 1), (13, 7)),),
+    ),
 )
 
 

@@ -11,13 +11,9 @@ from functools import partial
 
 from fuselt import lt
 from fuselt._backends.cublas import defects
-from fuselt._backends.cublas.algorithms import (
-    DefectiveTypeError,
-    NoAlgorithmError,
-    UnfaithfulError,
-    choose_algorithm,
-)
+from fuselt._backends.cublas.algorithms import DefectiveTypeError, NoAlgorithmError, UnfaithfulError
 from fuselt._backends.cublas.config import LibraryConfig
+from fuselt._backends.cublas.emulation import choose_arithmetic
 from fuselt._backends.cublas.gemm import Gemm, GemmAxis
 from fuselt._backends.cublas.layouts import (
     layout_of,
@@ -290,7 +286,7 @@ class _Fusion:
             builder.charge(gemm_work(builder.target, gemm))
         else:
             if self.is_lt:
-                algorithm = choose_algorithm(builder, gemm, row_axis, self.config.algorithm)
+                gemm, algorithm = choose_arithmetic(builder, gemm, row_axis, self.config.algorithm)
             else:
                 gemm, algorithm = _steered(builder, gemm), None
             step = LibraryStep(

@@ -1,5 +1,6 @@
 """Converting a planned `Gemm` to cuBLASLt's descriptors."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from fuselt import _dtypes, lt
@@ -23,6 +24,11 @@ DATA_TYPES = {
 # real pointers are always aligned to at least this many bytes.
 _ALIGNED_ADDRESS = 16
 
+_EMULATED_TYPES = (
+    lt.ComputeType.COMPUTE_32F_EMULATED_16BFX9,
+    lt.ComputeType.COMPUTE_64F_EMULATED_FIXEDPOINT,
+)
+
 
 class Descriptors(NamedTuple):
     """The arguments that describe a matmul, in the order in which `lt.Handle` takes them."""
@@ -32,6 +38,18 @@ class Descriptors(NamedTuple):
     b: lt.MatrixLayout
     c: lt.MatrixLayout
     d: lt.MatrixLayout
+
+
+@cache
+def _emulation_descriptor() -> lt.EmulationDescriptor | None:
+    """Return the settings that all emulated GEMMs share, or None if cuBLAS is too old for any.
+
+    The strategy is named so that CUBLAS_EMULATION_STRATEGY cannot make it eager. The defaults keep
+    infinities and NaN, and as many bits as float64's accuracy needs.
+    """
+    if lt.version() < (13, 1):
+        return None
+    return lt.EmulationDescriptor(strategy=lt.EmulationStrategy.PERFORMANT)
 
 
 def descriptors_for(gemm: Gemm) -> Descriptors:
@@ -52,6 +70,8 @@ def descriptors_for(gemm: Gemm) -> Descriptors:
     elif gemm.scaling == lt.MatrixScale.BLK128x128_32F:
         attributes["a_scale_mode"] = gemm.scaling
         attributes["b_scale_mode"] = lt.MatrixScale.VEC128_32F
+    if gemm.compute_type in _EMULATED_TYPES:
+        attributes["emulation_descriptor"] = _emulation_descriptor()
     layouts = []
     for matrix in (gemm.a, gemm.b, gemm.c, gemm.d):
         rows, columns, ld, batch_stride = map(upper, matrix.sizes)
