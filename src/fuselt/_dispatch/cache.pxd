@@ -29,6 +29,7 @@ cdef class CachedPlan:
 cdef CachedPlan marker_for(need)
 cdef CachedPlan make_plan(attempt, const Frame* frame, bint may_tune)
 cdef tuple shape_in(const Frame* frame, tuple shape)
+cdef dict sizes_in(const Frame* frame)
 cdef CachedPlan recall(const Key* key)
 cdef int remember(const Key* key, CachedPlan cached, int64_t owner) except -1
 cdef int retire(int64_t owner) except -1

@@ -14,7 +14,9 @@ from cpython.contextvars cimport get_value
 from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from libc.string cimport memcpy
 
-from fuselt._dispatch.cache cimport make_plan, marker_for, recall, remember, retire, shape_in
+from fuselt._dispatch.cache cimport (
+    make_plan, marker_for, recall, remember, retire, shape_in, sizes_in,
+)
 from fuselt._dispatch.calls cimport (
     ALL_VARIABLES,
     HAS_ROWS,
@@ -183,7 +185,7 @@ cdef class Dispatcher:
 
         cached = self.valid_plan_for(&call, &frame, operands, settings, ordinal, explains)
         if explains:
-            return cached.planned.plan
+            return cached.planned.plan.as_run(sizes_in(&frame))
         if not call.has_lenders or allocate is not None:
             return self.run(cached, &call, &frame, operands, settings, ordinal)
         await_lenders(&call, frame.stream, ordinal)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fuselt import lt
@@ -26,6 +26,10 @@ class Step(ABC):
     @abstractmethod
     def describe(self, sizes: Mapping[str, int] | None = None) -> str:
         """Describe the step at the dynamic `sizes`, or by default at their upper bounds."""
+
+    def as_run(self, sizes: Mapping[str, int]) -> "Step":
+        """Return the step with whatever it leaves to be chosen at launch, for these sizes."""
+        return self
 
     def __str__(self) -> str:
         return self.describe()
@@ -64,6 +68,10 @@ class Plan:
     fallbacks: tuple[str, ...]  # why faster plans failed
     warnings: tuple[str, ...]  # the cuBLAS defects that only an upgrade can fix
     is_provisional: bool  # a later call may get a better plan, so this one is not cached
+
+    def as_run(self, sizes: Mapping[str, int]) -> "Plan":
+        """Return the plan as a call with these dynamic sizes runs it, for `explain`."""
+        return replace(self, steps=tuple(step.as_run(sizes) for step in self.steps))
 
     @property
     def products(self) -> list[Step]:

@@ -64,6 +64,10 @@ class UnfaithfulError(Exception):
     """The best algorithm may lose NaN or round early in this epilogue, so less must be fused."""
 
 
+class UntriedError(UnfaithfulError):
+    """The epilogue's trial could not run this time."""
+
+
 def choose_algorithm(
     builder: Builder, gemm: Gemm, row_axis: GemmAxis, tuned: str | None
 ) -> lt.Algorithm:
@@ -71,6 +75,14 @@ def choose_algorithm(
     if builder.options.batch_invariant and row_axis == "n":
         return _invariant_algorithm(builder, gemm)
     algorithm = _first_unspoilt(builder, gemm, _best_first(builder, gemm, row_axis, tuned))
+    _require_faithful(builder, gemm, algorithm)
+    return algorithm
+
+
+def algorithm_for_exact_sizes(builder: Builder, gemm: Gemm, workspace: int) -> lt.Algorithm:
+    """Return the best algorithm for a `gemm` of static sizes, within that many workspace bytes."""
+    limit, offered = max(workspace, OPTIONAL_WORKSPACE), _likeliest(builder, gemm, gemm)
+    algorithm = _first_unspoilt(builder, gemm, (a for a in offered if a.workspace_bytes <= limit))
     _require_faithful(builder, gemm, algorithm)
     return algorithm
 
@@ -99,15 +111,21 @@ def _best_first(
         queries = tuning_queries(gemm, row_axis)
         offered = (each for query in queries for each in library.heuristics(*query))
         yield from (algorithm for algorithm in offered if algorithm.to_bytes().hex() == tuned)
-    if gemm.reduction_mask:
-        likeliest = library.heuristics(_ragged_query(bucket, row_axis), _FEW_ANSWERS)
-        if likeliest and _splits_in_vain(bucket, likeliest[0]):
-            yield from library.heuristics(_unsplit_query(bucket), _FEW_ANSWERS)
-        elif likeliest:
-            yield from _better_on_hopper(builder, bucket, likeliest[0])
-        yield from likeliest
-    for query in (_unsplit_query(bucket), gemm, _query_without_tma(bucket)):
+    yield from _likeliest(builder, bucket, _ragged_query(bucket, row_axis))
+    for query in (gemm, _query_without_tma(bucket)):
         yield from library.heuristics(query, _FEW_ANSWERS)
+
+
+def _likeliest(builder: Builder, gemm: Gemm, query: Gemm) -> Iterator[lt.Algorithm]:
+    """Yield the heuristic's answers to `query`, in the order of their likely speed on `gemm`."""
+    library = _library(builder)
+    if gemm.reduction_mask and (offered := library.heuristics(query, _FEW_ANSWERS)):
+        if _splits_in_vain(gemm, offered[0]):
+            yield from library.heuristics(_unsplit_query(gemm), _FEW_ANSWERS)
+        else:
+            yield from _better_on_hopper(builder, gemm, offered[0])
+        yield from offered
+    yield from library.heuristics(_unsplit_query(gemm), _FEW_ANSWERS)
 
 
 def _invariant_algorithm(builder: Builder, gemm: Gemm) -> lt.Algorithm:
@@ -154,7 +172,7 @@ def _require_faithful(builder: Builder, gemm: Gemm, algorithm: lt.Algorithm) -> 
         builder.fall_back_once("there is no memory to test cuBLASLt's epilogue", error)
         verdict = None
     if verdict is None:
-        raise UnfaithfulError("fuses less, since cuBLASLt's epilogue could not be tested")
+        raise UntriedError("fuses less, since cuBLASLt's epilogue could not be tested")
     if verdict:
         raise UnfaithfulError(verdict[0])
 

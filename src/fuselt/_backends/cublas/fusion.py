@@ -14,6 +14,7 @@ from fuselt._backends.cublas import defects
 from fuselt._backends.cublas.algorithms import DefectiveTypeError, NoAlgorithmError, UnfaithfulError
 from fuselt._backends.cublas.config import LibraryConfig
 from fuselt._backends.cublas.emulation import choose_arithmetic
+from fuselt._backends.cublas.exact_sizes import ExactAlgorithms, is_worth_a_query
 from fuselt._backends.cublas.gemm import Gemm, GemmAxis
 from fuselt._backends.cublas.layouts import (
     layout_of,
@@ -289,8 +290,11 @@ class _Fusion:
                 raise UnfaithfulError
             builder.charge(gemm_work(builder.target, gemm))
         else:
+            native, tuned, exact = gemm, self.config.algorithm, None
             if self.is_lt:
-                gemm, algorithm = choose_arithmetic(builder, gemm, row_axis, self.config.algorithm)
+                gemm, algorithm = choose_arithmetic(builder, gemm, row_axis, tuned)
+                if gemm is native and not tuned and is_worth_a_query(builder.context, gemm):
+                    exact = ExactAlgorithms(builder.context, gemm, algorithm)
             else:
                 gemm, algorithm = _steered(builder, gemm), None
             step = LibraryStep(
@@ -303,6 +307,7 @@ class _Fusion:
                 beta=ZERO if c is None else beta,
                 algorithm=algorithm,
                 row_axis=row_axis,
+                exact_algorithms=exact,
             )
             builder.add(step)
         if not rest.only_converts or d.address != problem.out.address:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from fuselt import lt
 from fuselt._dtypes import DType
-from fuselt._problem.sizes import Size, resolved
+from fuselt._problem.sizes import Size, resolved, variables_in
 
 TOO_LITTLE_TO_SPLIT = 4096  # a workspace of this many bytes is too small for split-K
 # cuBLASLt's algorithm 66 asks for a workspace for a 4-byte tile counter, but runs as fast without.
@@ -71,6 +71,12 @@ class Gemm(NamedTuple):
     def k(self) -> Size:
         """The length of each dot product."""
         return self.a.rows if self.transa else self.a.columns
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The names of the launch variables that the sizes depend on."""
+        sizes = (*self.a.sizes, *self.b.sizes, *self.c.sizes, *self.d.sizes, self.batches)
+        return tuple(variables_in(sizes))
 
     def at(self, sizes: Mapping[str, int]) -> "Gemm":
         """Return the GEMM for one launch, given the values of the dynamic sizes."""

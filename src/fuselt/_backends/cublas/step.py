@@ -1,14 +1,16 @@
 """A cuBLAS call as a step of a plan."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fuselt import lt
+from fuselt._backends.cublas.exact_sizes import ExactAlgorithms
 from fuselt._backends.cublas.gemm import Gemm, GemmAxis, uses_split_k
 from fuselt._backends.cublas.runtime.launches import GemmLaunch, MatmulLaunch
 from fuselt._problem.variables import NULL, Address, Scalar
 from fuselt._runtime.device import Device
+from fuselt._runtime.driver import RelaxedCapture
 from fuselt._runtime.launches import Launch
 from fuselt._runtime.steps import ExternalStep
 
@@ -35,6 +37,16 @@ class LibraryStep(ExternalStep):
     beta: Scalar
     algorithm: lt.Algorithm | None
     row_axis: GemmAxis  # the cuBLAS axis whose size is the call's row count
+    exact_algorithms: ExactAlgorithms | None = field(default=None, compare=False)
+
+    def exact_algorithm(self, sizes: Mapping[str, int]) -> lt.Algorithm | None:
+        """Return the algorithm that a call with these dynamic sizes runs in place of the plan's."""
+        with RelaxedCapture():  # a trial allocates memory, and waits for a stream of its own
+            return self.exact_algorithms and self.exact_algorithms.at(sizes)
+
+    def as_run(self, sizes: Mapping[str, int]) -> "LibraryStep":
+        exact = self.exact_algorithms and self.exact_algorithm(sizes)
+        return replace(self, algorithm=exact) if exact else self
 
     @property
     def workspace_bytes(self) -> int:

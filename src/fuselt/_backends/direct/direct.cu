@@ -116,7 +116,7 @@ __forceinline__ void multiply(const Arguments& p, const Tile& item, Sums& sums) 
 }
 
 // Reduce the block's split-K partial sums in a fixed order, and apply the epilogue to each element.
-__forceinline__ void finish_slices(const Arguments& p, Sums& sums) {
+__forceinline__ void finish_slices(const Arguments& p, const Tile& own, bool exists, Sums& sums) {
   constexpr int ELEMENTS = TILE_M * TILE_N;
   // The pitch is odd to avoid bank conflicts.
   __shared__ Accumulator partial[THREADS][BRANCHES * ELEMENTS | 1];
@@ -127,6 +127,10 @@ __forceinline__ void finish_slices(const Arguments& p, Sums& sums) {
   };
   for (int distance = blockDim.x / 2; distance; distance /= 2)
     each_sum([&](int, Accumulator& sum) { sum = sum + shuffle_xor(sum, distance); });
+  if (ELEMENTS == 1 && blockDim.z == 1) {  // the shuffles have already completed the sum
+    if (exists && threadIdx.x == 0) apply_strided_epilogue(p, own.top, own.left, sums[0]);
+    return;
+  }
   // One warp may span several values of threadIdx.z. For a small tile, shuffles reduce those faster
   // than the loop over shared memory below.
   int z_step = 1;
@@ -163,7 +167,7 @@ KERNEL(Arguments p) {
   if (exists) multiply(p, item, sums);
   wait_for_previous_kernel(p.triggers_early);  // for threads that never entered the K loop
   if constexpr (IS_SLICED) {
-    finish_slices(p, sums);
+    finish_slices(p, item, exists, sums);
   } else if (exists) {
 #pragma unroll
     for (int i = 0; i < TILE_M; ++i)

@@ -20,7 +20,7 @@ from fuselt._backends.cublas.defects import spoils_some_k
 from fuselt._backends.cublas.gemm import OPTIONAL_WORKSPACE
 from fuselt._backends.cublas.runtime.descriptors import DATA_TYPES, descriptors_for
 from fuselt._backends.cublas.runtime.library import Library
-from fuselt._problem.sizes import Dynamic, variables_in
+from fuselt._problem.sizes import Dynamic
 
 cdef enum:
     WORDS = 11  # 8-byte fields in `Arguments`
@@ -44,11 +44,9 @@ cdef class LibraryLaunch(Launch):
     cdef tuple dynamic_sizes
 
     def __init__(self, step, device, slots):
-        gemm = step.gemm
         self.step, self.library, self.slots = step, device.state(Library), slots
         self.unbound = ArgumentWords((*step.addresses, *step.alpha, *step.beta), slots)
-        sizes = (*gemm.a.sizes, *gemm.b.sizes, *gemm.c.sizes, *gemm.d.sizes, gemm.batches)
-        self.dynamic_sizes = tuple(variables_in(sizes))
+        self.dynamic_sizes = step.gemm.variables
 
     cdef inline Arguments arguments(self, const Frame* frame) noexcept:
         cdef int64_t words[WORDS]
@@ -57,12 +55,12 @@ cdef class LibraryLaunch(Launch):
         memcpy(&named, words, sizeof(named))
         return named
 
-    cdef object gemm_in(self, const Frame* frame):
-        """Return the step's `Gemm`, with its dynamic sizes replaced by this call's values."""
+    cdef dict sizes_in(self, const Frame* frame):
+        """Return this call's values of the step's dynamic sizes."""
         sizes = {}
         for name in self.dynamic_sizes:
             sizes[name] = frame.values[<int>self.slots[name]]
-        return self.step.gemm.at(sizes)
+        return sizes
 
 
 cdef class GemmLaunch(LibraryLaunch):
@@ -76,7 +74,7 @@ cdef class GemmLaunch(LibraryLaunch):
 
     cdef int run(self, const Frame* frame) except -1:
         cdef Arguments bound = self.arguments(frame)
-        gemm = self.gemm_in(frame)
+        gemm = self.step.gemm.at(self.sizes_in(frame))
         self.handle.gemm(
             gemm.transa, gemm.transb, gemm.m, gemm.n, gemm.k,
             number(bound.alpha_real, bound.alpha_imag),
@@ -129,6 +127,7 @@ cdef class DescriptorSet:
     cdef DynamicAttribute dynamic[MOST_DYNAMIC_ATTRIBUTES]
     cdef ArgumentWords unbound  # computes the value of each entry of `dynamic` for a call
     cdef void* bias
+    cdef Algorithm exact_algorithm  # for the sizes that the layouts hold, or None if not chosen yet
 
     def __init__(self, gemm, slots):
         cdef int i
@@ -151,7 +150,7 @@ cdef class DescriptorSet:
             attribute = &self.dynamic[i]
             if values[i] == attribute.value:
                 continue
-            attribute.value = values[i]
+            attribute.value, self.exact_algorithm = values[i], None
             # The batch count is an int32. The host is little-endian, so the first four bytes of the
             # int64 hold that value.
             status = api.cublasLtMatrixLayoutSetAttribute(
@@ -174,11 +173,12 @@ cdef class DescriptorSet:
 
 
 cdef class MatmulLaunch(LibraryLaunch):
-    """A call of cublasLtMatmul, with the algorithm that the plan chose."""
+    """A call of cublasLtMatmul, with the plan's algorithm or with one for the exact sizes."""
 
     cdef const CublasApi* api
     cdef abi.cublasLtHandle_t handle
     cdef abi.cublasLtMatmulAlgo_t algorithm
+    cdef bint has_exact_algorithms
     cdef size_t workspace_bytes, most_workspace
     cdef int scale_type
     # `spoils_k` is None, or a function that returns True for a K at which this algorithm hits a
@@ -192,6 +192,7 @@ cdef class MatmulLaunch(LibraryLaunch):
         self.api = cublaslt()
         self.handle = (<Handle?>self.library.handle).pointer
         self.algorithm = (<Algorithm?>step.algorithm).value
+        self.has_exact_algorithms = step.exact_algorithms is not None
         self.workspace_bytes = step.workspace_bytes
         self.most_workspace = max(step.workspace_bytes, OPTIONAL_WORKSPACE)
         self.scale_type = DATA_TYPES[step.gemm.scale_type]
@@ -234,6 +235,11 @@ cdef class MatmulLaunch(LibraryLaunch):
         pack_scalar(&alpha, self.scale_type, bound.alpha_real, bound.alpha_imag)
         pack_scalar(&beta, self.scale_type, bound.beta_real, bound.beta_imag)
         cdef DescriptorSet held = self.take_descriptors(frame)
+        cdef const abi.cublasLtMatmulAlgo_t* algorithm = &self.algorithm
+        if self.has_exact_algorithms and held.exact_algorithm is None:
+            held.exact_algorithm = self.step.exact_algorithm(self.sizes_in(frame))
+        if held.exact_algorithm is not None:
+            algorithm = &held.exact_algorithm.value
         if bound.bias != held.bias:
             held.set_pointer(self.api, abi.CUBLASLT_MATMUL_DESC_BIAS_POINTER, bound.bias)
             held.bias = bound.bias
@@ -244,7 +250,7 @@ cdef class MatmulLaunch(LibraryLaunch):
                 self.handle, held.operation,
                 &alpha, bound.a, held.layouts[0], bound.b, held.layouts[1],
                 &beta, bound.c, held.layouts[2], bound.d, held.layouts[3],
-                &self.algorithm, workspace, self.workspace_bytes, <abi.cudaStream_t>frame.stream,
+                algorithm, workspace, self.workspace_bytes, <abi.cudaStream_t>frame.stream,
             )
         self.idle = held
         return check(status, "cublasLtMatmul") if status else 0
