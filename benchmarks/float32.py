@@ -43,7 +43,12 @@ def works() -> Iterator[tuple[str, float, Call, dict[str, str]]]:
     for side in (2048, 4096):
         call = product(dense(side, side), dense(side, side), "complex64")
         yield str(call), 2.3, call, {}
-    yield "a tanh layer and its gradients", 2.2, layer(4096, 768, 3072, "tanh", dy=dense(4096, 3072)), {}
+    yield (
+        "a tanh layer and its gradients",
+        2.2,
+        layer(4096, 768, 3072, "tanh", dy=dense(4096, 3072)),
+        {},
+    )
     for x in (dense(1048576, 256), dense(65536, 4096)):
         yield f"X.T @ X of {x.shape}", 2.0, product(x.T, x), {}
     for size in (LAYERS[0], LAYERS[2]):

@@ -319,7 +319,10 @@ def float32(record: Record) -> Iterator[Table]:
     yield Table(
         "The error by norm, and its worst share of the sum of |x||w|",
         ["data", "cuBLAS norm", "fuselt norm", "cuBLAS worst", "fuselt worst", "speed"],
-        [[row["call"], *errors(row), cell(row["speed"], ".2f")] for row in record.get("errors", ())],
+        [
+            [row["call"], *errors(row), cell(row["speed"], ".2f")]
+            for row in record.get("errors", ())
+        ],
     )
 
 

@@ -153,7 +153,7 @@ def test_with_no_memory_for_the_workspace_the_call_falls_back(backend, bits_kept
     values, arrays = bare_layer(backend)
     assert_emulated(*arrays)
     out = backend.blank((SIZE[0], SIZE[2]), float64)
-    with gpu.allocations(most=0), pytest.warns(fuselt.FallbackWarning, match="cannot be had"):
+    with gpu.allocations(most=0), pytest.warns(fuselt.FallbackWarning, match="could not allocate"):
         fuselt.linear(*arrays, out=out)
     assert_within(out, expect_linear(*values))
     assert bits_kept() == UNWRITTEN

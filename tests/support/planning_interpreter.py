@@ -396,20 +396,50 @@ class _Kernel(CodeKernels):
         address, dtype, shape, strides, box, swizzle, _ = dataclasses.astuple(tensor_map)
         assert not any(n % 16 or n < 0 for n in (address, *strides)), "TMA cannot address it"
         assert max(box) <= 256
-        assert box[-1] * dtype.itemsize == swizzle <= 128
+        assert box[-1] * dtype.itemsize == swizzle <= 128 or (swizzle, dtype) == (0, np.uint64)
         array = self.machine.array(address, shape, (*strides, dtype.itemsize), dtype)
         return array.reshape(*self.extent.batch_shape, *shape[-2:])
+
+    def presplit(self):
+        """Each group's stage gets its 8 by 32 values as float32, in place of their parts."""
+        p, k, e = self.p, self.k, self.extent
+        assert self.step.shape.grid[0] * self.step.shape.block[1] >= p.groups * p.steps
+        branches, batch = p.groups // p.branch_groups, e.batch_shape
+        b = self._view(p.b, k.Source, branches * e.rows).reshape(*batch, branches, e.rows, -1)
+        if k.IS_COMPLEX:
+            blocks = [np.stack(row, -1) for row in ((b.real, -b.imag), (b.imag, b.real))]
+            b = np.stack(blocks, -3).reshape(*batch, 1, 2 * e.rows, -1)
+        padded = np.zeros((*batch, branches, 8 * p.branch_groups, 32 * p.steps), float32)
+        padded[..., : b.shape[-2], : b.shape[-1]] = b
+        stages = padded.reshape(*batch, p.groups, 8, p.steps, 32).swapaxes(-3, -2)
+        words = p.steps * 64 * k.PARTS
+        parts = self._view(p.parts, np.uint64, p.groups, words, writes=True, in_vectors=False)
+        parts.view(float32).reshape(*batch, p.groups, p.steps, -1, 32)[..., :8, :] = stages
+
+    def _presplit_weight(self, k):
+        parts, batch = self._tensor(self.p.b).copy().view(float32), self.extent.batch_shape
+        stages = parts.reshape(*batch, parts.shape[-2], -1, 4 * self.k.PARTS, 32)[..., :8, :]
+        b = stages.swapaxes(-3, -2).reshape(*batch, -1, 8 * self.p.branch_groups, stages.shape[-3] * 32)
+        assert not b[..., k:].any(), "the padding is not zero"
+        return b[..., : self.extent.columns, :k].reshape(*batch, self.z_columns, k)
 
     def hopper(self):
         p, k, shape = self.p, self.k, self.step.shape
         assert shape.grid[0] % shape.cluster[0] == p.band_height % shape.cluster[0] == 0
         assert shape.shared_bytes <= 227 << 10
-        assert (p.a.dtype.itemsize, p.b.dtype) == (k.Source.itemsize, k.Source)
+        assert p.a.dtype.itemsize == k.Source.itemsize
+        assert p.b.dtype == (np.uint64 if k.IS_PRESPLIT else k.Source)
         assert p.a.dtype == k.Source or p.a.dtype in FLOAT8S
-        assert p.a.rounds_to_tf32 == p.b.rounds_to_tf32 == (k.Source == float32)
+        assert p.a.rounds_to_tf32 == p.b.rounds_to_tf32 == (k.Source == float32 and k.PARTS == 1)
         a = self._tensor(p.a) if k.A_IS_K_MAJOR else self._tensor(p.a).mT
-        b = self._tensor(p.b) if k.B_IS_K_MAJOR else self._tensor(p.b).mT
-        assert (a.shape[-2:], b.shape[-2:]) == ((self.extent.rows, p.k), (self.z_columns, p.k))
+        length = a.shape[-1] if k.SPLITS_K else p.k
+        b = self._presplit_weight(length) if k.IS_PRESPLIT else self._tensor(p.b)
+        b = b if k.B_IS_K_MAJOR else b.mT
+        assert (a.shape[-2:], b.shape[-2:]) == ((self.extent.rows, length), (self.z_columns, length))
+        if k.SPLITS_K:
+            assert (p.k * k.Source.itemsize % 128, len(a) * p.k >= length) == (0, True)
+            splits = np.arange(len(a)).reshape(-1, *[1] * (a.ndim - 1))
+            a, b = (np.where(np.arange(length) // p.k == splits, widen(each), 0) for each in (a, b))
         assert k.B_IS_K_MAJOR or not self.activation.gated or self.extent.columns % 8 == 0
         for index, (name, dtype) in enumerate(self.formula.operands):
             matrix = getattr(p.epilogue, name)

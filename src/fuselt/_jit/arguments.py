@@ -87,12 +87,12 @@ class TensorMap:
         return cls(view.address, view.dtype, view.shape, view.strides[:-1], box, swizzle_bytes)
 
     @classmethod
-    def of_matrices(cls, view: View, box: tuple[int, int]) -> "TensorMap":
-        """Build a tensor map for tma.cuh: two batch axes, and a swizzle as wide as the box."""
+    def of_matrices(cls, view: View, box: tuple[int, int], *, swizzles: bool = True) -> "TensorMap":
+        """Build a tensor map for tma.cuh: two batch axes, and any swizzle as wide as the box."""
         while len(view.shape) < TMA_BATCH_AXES + 2:
             view = view.with_new_axis(-1 - len(view.shape))
         view = view.broadcast(view.shape)  # an axis of size 1 may have any stride, so set it to 0
-        return cls.of(view, (1,) * TMA_BATCH_AXES + box, box[1] * view.dtype.itemsize)
+        return cls.of(view, (1,) * TMA_BATCH_AXES + box, swizzles * box[1] * view.dtype.itemsize)
 
 
 def epilogue_arguments(epilogue: Epilogue) -> Arguments:

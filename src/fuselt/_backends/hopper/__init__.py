@@ -5,9 +5,11 @@ from functools import partial
 from typing import NamedTuple
 
 from fuselt._backends.hopper import limits
-from fuselt._backends.hopper.job import Job, Schedule, part_count
+from fuselt._backends.hopper.complex import as_real
+from fuselt._backends.hopper.job import Job, Schedule
 from fuselt._backends.hopper.launch import add_launch
-from fuselt._backends.hopper.operands import forms_of, with_addressable_matrices
+from fuselt._backends.hopper.operands import forms_of, part_count, with_addressable_matrices
+from fuselt._backends.hopper.presplit import presplit
 from fuselt._backends.hopper.tiles import TILES
 from fuselt._backends.hopper.work import schedules_for, work_of
 from fuselt._dtypes import COMPLEX64, FLOAT32, HALVES
@@ -17,7 +19,6 @@ from fuselt._plan.chooser import ranked
 from fuselt._plan.precision import sum_type
 from fuselt._plan.steps import Plan
 from fuselt._problem.problem import Problem
-from fuselt._rewrites import complex_as_real
 from fuselt._rewrites.batches import simplify_batches
 from fuselt._rewrites.pieces import cut_in_half
 
@@ -32,14 +33,15 @@ class HopperConfig(NamedTuple):
     tile: str | None = None
     cluster: int = 1
     splits: int = 1  # of K
+    presplits: bool = False
 
 
 def _candidates(context: Context, problem: Problem) -> Iterator[Candidate]:
     job = Job.of(context, problem)
     for schedule in schedules_for(job):
-        tile, cluster, splits = schedule
+        splits, config = schedule.splits, HopperConfig(str(schedule.tile), *schedule[1:])
         summing = (sum_work(context.target, problem, splits),) if splits > 1 else ()
-        yield Candidate(HopperConfig(str(tile), cluster, splits), work_of(job, schedule), summing)
+        yield Candidate(config, work_of(job, schedule), summing)
 
 
 class Hopper(Backend[Problem]):
@@ -67,6 +69,10 @@ class Hopper(Backend[Problem]):
             return "is as accurate as IEEE only from K = 32 in float32, or K = 16 in complex64"
         if problem.epilogue.reduction and options.batch_invariant:
             return "reduces rows in an order that depends on their number"
+        if problem.epilogue.reduction and dtype == COMPLEX64:
+            return "cannot reduce complex rows"
+        if context.saves_memory and dtype == COMPLEX64:
+            return "needs scratch for complex64"
         if problem.out.dtype not in ((COMPLEX64,) if dtype == COMPLEX64 else (*HALVES, FLOAT32)):
             return "writes float16, bfloat16 and float32, or complex64 for a complex64 product"
         if sum_type(options, problem) != problem.accumulator:
@@ -76,15 +82,10 @@ class Hopper(Backend[Problem]):
     def candidates(self, context: Context, problem: Problem) -> Iterator[Candidate]:
         """Yield the likely schedules, unless the kernel would scatter its stores or lack memory."""
         scatters = not (problem.out.has_contiguous_rows or problem.epilogue.reduction)
-        copies = problem.dtype == COMPLEX64 or any(
-            form.is_copied for form in forms_of(context.options, problem)
-        )
+        copies = any(form.is_copied for form in forms_of(context.options, problem))
         # Under batch_invariant, every layout of the rows must get the same backend.
         if context.options.batch_invariant or not (scatters or (copies and context.saves_memory)):
-            is_complex = problem.dtype == COMPLEX64
-            yield from _candidates(
-                context, complex_as_real.like_real(problem) if is_complex else problem
-            )
+            yield from _candidates(context, problem)
 
     def variants(self, context: Context, config: HopperConfig, plan: Plan) -> list[HopperConfig]:
         """Return the same tile with and without clusters."""
@@ -97,15 +98,18 @@ class Hopper(Backend[Problem]):
     def emit(self, builder: Builder, problem: Problem, config: HopperConfig) -> None:
         """Plan a problem whole if that is possible, and else in halves."""
         problem, emit_piece = simplify_batches(problem), partial(self.emit, builder, config=config)
+        job = Job.of(builder.context, problem)
+        if config.tile is None or not job.can_run(schedule := _schedule_of(config)):
+            _, cheapest = ranked(builder.target, _candidates(builder.context, problem))[0]
+            schedule = _schedule_of(cheapest.config)
+        axis = limits.axis_past_limits(builder.options, problem, presplits=schedule.presplits)
+        if axis is not None:
+            builder.note("works in pieces that TMA can index and scratch can hold")
+            cut_in_half(builder, problem, axis, emit_piece)
+            return
         try:
             with builder.scope():
-                if (axis := limits.axis_past_limits(builder.options, problem)) is not None:
-                    builder.note("works in pieces that TMA can index and scratch can hold")
-                    cut_in_half(builder, problem, axis, emit_piece)
-                elif problem.dtype == COMPLEX64:
-                    complex_as_real.run_as_real(builder, problem, emit_piece)
-                else:
-                    _emit_whole(builder, problem, config)
+                _emit_whole(builder, problem, job, schedule)
         except OverBudgetError:
             if problem.size_of(axis := limits.axis_of_rows(problem)) == 1:
                 raise
@@ -113,14 +117,12 @@ class Hopper(Backend[Problem]):
             cut_in_half(builder, problem, axis, emit_piece)
 
 
-def _schedule_of(config: HopperConfig) -> Schedule | None:
-    return Schedule(TILES[config.tile], config.cluster, config.splits) if config.tile else None
+def _schedule_of(config: HopperConfig) -> Schedule:
+    return Schedule(TILES[config.tile or ""], *config[1:])
 
 
-def _emit_whole(builder: Builder, problem: Problem, config: HopperConfig) -> None:
-    job, schedule = Job.of(builder.context, problem), _schedule_of(config)
-    if schedule is None or not job.can_run(schedule):
-        _, cheapest = ranked(builder.target, _candidates(builder.context, problem))[0]
-        schedule = _schedule_of(cheapest.config)
-        assert schedule is not None
-    add_launch(builder, with_addressable_matrices(builder, problem), job, schedule)
+def _emit_whole(builder: Builder, problem: Problem, job: Job, schedule: Schedule) -> None:
+    b_parts = presplit(builder, problem, job) if schedule.presplits else None
+    problem = with_addressable_matrices(builder, problem, reads_b=b_parts is None)
+    with as_real(builder, problem) as real:
+        add_launch(builder, real, job, schedule, b_parts)

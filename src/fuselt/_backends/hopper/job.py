@@ -4,15 +4,22 @@ A band is the rows of tiles that the blocks walk along M before they advance alo
 run of tiles that one block takes at a time. See scheduler.cuh for both.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
-from fuselt._backends.hopper.tiles import FLOAT32_ONLY_TILES, FLOAT32_TILES, TILES, Tile
+from fuselt._backends.hopper.limits import can_presplit
+from fuselt._backends.hopper.operands import addends, forms_of, part_count, tma_outputs
+from fuselt._backends.hopper.tiles import (
+    FLOAT32_ONLY_TILES,
+    FLOAT32_TILES,
+    PRESPLIT_TILES,
+    TILES,
+    Tile,
+)
 from fuselt._dtypes import COMPLEX64, FLOAT8S, FLOAT32, DType
 from fuselt._jit.arguments import TMA_BATCH_AXES
 from fuselt._jit.wgmma import SLAB, SWIZZLE_BYTES
-from fuselt._options import Options
 from fuselt._plan.builder import Context
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.precision import may_split
@@ -26,7 +33,6 @@ _BAND_ROWS = 2048  # makes a wave of tiles cover a roughly square part of the ou
 _LEAST_SPANS_DOWN, _LEAST_WAVES = 8, 16  # keep the cost of the last, partial wave small
 # More GELUs than this in a thread's epilogue overflow the instruction cache.
 _MOST_UNROLLED_GELUS = 600
-_PART_COUNTS = {"ieee": 3, "bf16x3": 2, "tf32": 1}
 _MOST_SPLIT_WAVES = 3  # so that the partial sums of split-K stay in L2
 _BARE: dict[str, Any] = {  # the fields of a `Job` whose epilogue only stores the accumulators
     "branches": 1,
@@ -40,23 +46,18 @@ _BARE: dict[str, Any] = {  # the fields of a `Job` whose epilogue only stores th
 }
 
 
-def part_count(options: Options, dtype: DType) -> int:
-    """Return how many bfloat16 parts the kernel splits each value into, or 1 if it does not."""
-    return _PART_COUNTS[options.fp32_precision] if dtype in (FLOAT32, COMPLEX64) else 1
-
-
 class Schedule(NamedTuple):
     """How the blocks share out a product."""
 
     tile: Tile
     cluster: int  # 1 block, or 2 that multicast their loads of `b`
     splits: int = 1  # of K
+    presplits: bool = False  # a launch of its own splits a float32 `b` into parts
 
     def __str__(self) -> str:
         clusters = " in clusters of 2" * (self.cluster == 2)
-        return f"{self.tile} tiles{clusters}" + f", with {self.splits} splits of K" * (
-            self.splits > 1
-        )
+        splits = f", with {self.splits} splits of K" * (self.splits > 1)
+        return f"{self.tile} tiles{clusters}{splits}"
 
 
 class Job(NamedTuple):
@@ -69,6 +70,7 @@ class Job(NamedTuple):
     k_bytes: int
     dtype: DType  # the type in which the matrices are multiplied
     parts: int  # see `part_count`
+    presplit_modes: tuple[bool, ...]  # the values that `Schedule.presplits` may have
     batches: int
     may_split: bool  # K may be split between blocks
     has_cold_weight: bool  # see `COLD_ROWS`
@@ -76,8 +78,8 @@ class Job(NamedTuple):
     branches: int  # 2 for a gated activation, which combines the two halves of N, and otherwise 1
     a_straddles: bool  # the rows of `a` are not aligned to L2's 128-byte lines
     b_straddles: bool
+    a_is_k_major: bool
     b_is_k_major: bool
-    mn_major_matrices: int  # how many of `a` and `b` are not K-major
     gathers_short_runs: bool  # `a` is M-major, with fewer rows than a TMA box
     result_bytes: int  # of one element of the result
     reduces: bool  # the epilogue reduces each row, so almost nothing is stored
@@ -94,10 +96,12 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, context: Context, problem: Problem) -> "Job":
-        """Describe a GEMM in float16, bfloat16, float32 or an 8-bit type."""
+        """Describe a GEMM. A complex64 one is described as the float32 product that it becomes."""
         target, activation, (m, n, k) = context.target, problem.activation, problem.max_mnk
         a_form, b_form = forms_of(context.options, problem)
-        parts = part_count(context.options, problem.dtype)
+        parts, reals = part_count(context.options, problem.dtype), 1 + (problem.dtype == COMPLEX64)
+        may_presplit = parts > 1 and not context.saves_memory
+        modes = {False: reals == 1, True: may_presplit and can_presplit(context.options, problem)}
         matrices = addends(problem)[1].values()
         is_one_half_matrix = [view.dtype.itemsize for view in matrices] == [2] and parts == 1
         can_store_parts = len(problem.batch_shape) < TMA_BATCH_AXES and not context.saves_memory
@@ -108,10 +112,11 @@ class Job(NamedTuple):
             target=target,
             sm_count=max(1, target.sm_count - context.options.sm_carveout),
             m=m,
-            n=n,
+            n=n * reals,
             k_bytes=k * problem.dtype.itemsize,
-            dtype=problem.dtype,
+            dtype=FLOAT32 if reals > 1 else problem.dtype,
             parts=parts,
+            presplit_modes=tuple(mode for mode, is_possible in modes.items() if is_possible),
             batches=upper(problem.batches),
             may_split=may_split(context.options)
             and can_store_parts
@@ -121,10 +126,10 @@ class Job(NamedTuple):
             branches=activation.branches,
             a_straddles=a_form.straddles,
             b_straddles=b_form.straddles,
+            a_is_k_major=a_form.is_k_major,
             b_is_k_major=b_form.is_k_major,
-            mn_major_matrices=2 - a_form.is_k_major - b_form.is_k_major,
             gathers_short_runs=not a_form.is_k_major and m < SLAB,
-            result_bytes=problem.out.dtype.itemsize,
+            result_bytes=problem.out.dtype.itemsize // reals,
             reduces=reduces,
             stores_by_tma=reduces or bool(tma_outputs(problem)),
             activation_cost=problem.epilogue.instructions / GELU.instructions,
@@ -143,10 +148,13 @@ class Job(NamedTuple):
         """The iterations of one tile's main loop, each of which consumes a pipeline stage."""
         return ceil_div(self.k_bytes, SWIZZLE_BYTES)
 
+    @property
+    def mn_major_matrices(self) -> int:
+        """How many of `a` and `b` are not K-major."""
+        return 2 - self.a_is_k_major - self.b_is_k_major
+
     def suits(self, tile: Tile) -> bool:
         """Return True if the kernel can be built with this tile, and would run well."""
-        if tile not in FLOAT32_TILES if self.parts > 1 else tile in FLOAT32_ONLY_TILES:
-            return False
         box_rows = SWIZZLE_BYTES // self.dtype.itemsize  # of an MN-major matrix
         if tile.n // self.branches % (32 if self.b_is_k_major else box_rows):
             return False
@@ -165,24 +173,24 @@ class Job(NamedTuple):
         holds_more = self.matrix_addends or self.parameter_arrays or self.is_scaled or self.reduces
         return tile.accumulators <= (128 if holds_more else 192)
 
+    def can_run(self, schedule: Schedule) -> bool:
+        """Return True if a schedule, which may have been tuned for other sizes, is possible."""
+        (tile, cluster, splits, presplits), job = schedule, self.under(schedule)
+        if splits > 1 and not (self.may_split and job.batches == self.batches * splits):
+            return False
+        if self.parts > 1:
+            is_offered = tile in (PRESPLIT_TILES if presplits else FLOAT32_TILES)
+        else:
+            is_offered = tile not in FLOAT32_ONLY_TILES
+        has_mode = presplits in self.presplit_modes
+        return is_offered and has_mode and cluster <= self.sm_count and job.suits(tile)
+
     def schedules(self, tiles: Iterable[Tile] = TILES.values()) -> list[Schedule]:
-        """Return every schedule that can run with these tiles."""
-        clusters = (1, 2) if self.sm_count > 1 else (1,)
-        return [Schedule(t, cluster) for t in tiles if self.suits(t) for cluster in clusters]
+        """Return every schedule that can run with these tiles, and does not split K."""
+        choices = itertools.product(tiles, (1, 2), (1,), self.presplit_modes)
+        return [*filter(self.can_run, itertools.starmap(Schedule, choices))]
 
-    def split(self, count: int) -> "Job":
-        """Return the job of the bare partial products, when K is split about `count` ways."""
-        if count == 1:
-            return self
-        steps = ceil_div(self.steps, count)
-        return self._replace(
-            k_bytes=steps * SWIZZLE_BYTES,
-            batches=self.batches * ceil_div(self.steps, steps),
-            stores_by_tma=self.n % 4 == 0,
-            **_BARE,
-        )
-
-    def split_schedules(self, tiles: Iterable[Tile]) -> Iterator[Schedule]:
+    def split_k_schedules(self, tiles: Iterable[Tile]) -> Iterator[Schedule]:
         """Yield the schedules whose split of K just fills the GPU once or a few times."""
         for schedule in self._replace(**_BARE).schedules(tiles) if self.may_split else ():
             waves = range(1, _MOST_SPLIT_WAVES + 1)
@@ -191,12 +199,18 @@ class Job(NamedTuple):
             for steps in sorted(most_steps - {self.steps, 1}):
                 yield schedule._replace(splits=ceil_div(self.steps, steps))
 
-    def can_run(self, schedule: Schedule) -> bool:
-        """Return True if a schedule, which may have been tuned for other sizes, is possible."""
-        job = self.split(schedule.splits)
-        can_split = self.may_split and job.batches == self.batches * schedule.splits
-        is_possible = job.suits(schedule.tile) and schedule.cluster <= self.sm_count
-        return is_possible and (schedule.splits == 1 or can_split)
+    def under(self, schedule: Schedule) -> "Job":
+        """Return the job that is left to the kernel itself, after any presplit and split-K."""
+        job = self._replace(b_is_k_major=True, b_straddles=False) if schedule.presplits else self
+        if schedule.splits == 1:
+            return job
+        steps = ceil_div(self.steps, schedule.splits)
+        return job._replace(
+            k_bytes=steps * SWIZZLE_BYTES,
+            batches=self.batches * ceil_div(self.steps, steps),
+            stores_by_tma=self.n % 4 == 0,
+            **_BARE,
+        )
 
     def tiles(self, schedule: Schedule) -> int:
         """Count the tiles, including the empty ones that complete a cluster."""

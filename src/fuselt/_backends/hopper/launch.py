@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fuselt._backends.hopper.job import Job, Schedule
-from fuselt._backends.hopper.operands import addends, forms_of, tma_outputs
-from fuselt._backends.hopper.tiles import PATCH_ROWS, SharedMemory, Tile
+from fuselt._backends.hopper.operands import addends, tma_outputs
+from fuselt._backends.hopper.tiles import GROUP_ROWS, PATCH_ROWS, SharedMemory, Tile, group_bytes
 from fuselt._backends.hopper.work import work_of
 from fuselt._dtypes import BFLOAT16, FLOAT32
 from fuselt._jit.arguments import TensorMap
@@ -14,16 +14,16 @@ from fuselt._passes.reduce import Groups, reduced_in_groups
 from fuselt._passes.split_k import summed_in_parts
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import add_product_kernel, all_aligned
-from fuselt._plan.precision import compute_type
+from fuselt._plan.precision import compute_type, full_compute_type
 from fuselt._plan.steps import LaunchShape
 from fuselt._problem.epilogue import role_of
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import round_up
+from fuselt._problem.sizes import round_up, upper
 from fuselt._problem.views import View
 
 _PLACES: dict[bool, Place] = {True: "k-major", False: "mn-major"}
 _PRODUCTS = {2: "three", 3: "six"}  # by the number of parts
-_THREADS = 384  # two consumer warpgroups and one producer warpgroup
+_WARPGROUP = 128  # threads
 
 
 def _matrix_map(view: View, job: Job, rows: int, *, is_k_major: bool, copies: int) -> TensorMap:
@@ -42,42 +42,58 @@ def _patch_columns(problem: Problem, job: Job, tile: Tile) -> int:
     return 64 if is_wide and has_registers else 32
 
 
-def add_launch(builder: Builder, problem: Problem, job: Job, schedule: Schedule) -> None:
-    """Add the kernel, and for split-K or a reduction the launch that merges its results."""
+def add_launch(
+    builder: Builder, problem: Problem, job: Job, schedule: Schedule, b_parts: View | None
+) -> None:
+    """Add the kernel, and for split-K or a reduction the launch that merges its results.
+
+    If the schedule presplits, the kernel reads `b_parts` in place of `b`.
+    """
     builder.note(f"takes {schedule}")
     if job.parts > 1:
         builder.note(f"float32 runs as {_PRODUCTS[job.parts]} bfloat16 products")
     if schedule.splits > 1:
         with summed_in_parts(builder, problem, schedule.splits) as partial:
-            _add_kernel(builder, partial, job, schedule, None)
+            _add_kernel(builder, partial, job, schedule, b_parts, None)
     elif problem.epilogue.reduction:
         width = job.span_tiles(schedule.tile) * schedule.tile.n // job.branches
         with reduced_in_groups(builder, problem.epilogue, width) as groups:
-            _add_kernel(builder, problem, job, schedule, groups)
+            _add_kernel(builder, problem, job, schedule, b_parts, groups)
     else:
-        _add_kernel(builder, problem, job, schedule, None)
+        _add_kernel(builder, problem, job, schedule, b_parts, None)
 
 
-def _wgmma_source(problem: Problem, job: Job, tile: Tile, is_k_major: tuple[bool, bool]) -> str:
+def _wgmma_source(problem: Problem, job: Job, tile: Tile) -> str:
     if job.parts > 1:
         return wgmma_source(BFLOAT16, BFLOAT16, tile.n, ("registers", "k-major"))
-    a, b = (_PLACES[each] for each in is_k_major)
-    return wgmma_source(problem.a.dtype, problem.b.dtype, tile.n, (a, b))
+    places = _PLACES[job.a_is_k_major], _PLACES[job.b_is_k_major]
+    return wgmma_source(problem.a.dtype, problem.b.dtype, tile.n, places)
 
 
 def _add_kernel(
-    builder: Builder, problem: Problem, whole: Job, schedule: Schedule, groups: Groups | None
+    builder: Builder,
+    problem: Problem,
+    whole: Job,
+    schedule: Schedule,
+    b_parts: View | None,
+    groups: Groups | None,
 ) -> None:
-    (tile, cluster, splits), job = schedule, whole.split(schedule.splits)
-    a_is_k_major, b_is_k_major = (form.is_k_major for form in forms_of(builder.options, problem))
+    (tile, cluster, splits, presplits), job = schedule, whole.under(schedule)
+    a_is_k_major, b_is_k_major = job.a_is_k_major, job.b_is_k_major
     patch_columns = _patch_columns(problem, job, tile)
-    memory = SharedMemory.of(tile, patch_columns * job.result_bytes, job.parts)
+    memory = SharedMemory.of(tile, patch_columns * job.result_bytes, job.parts, presplits=presplits)
     # TMA is slow to zero-fill out-of-bounds rows. Their results are never stored, so skip them.
     # But float32 must not leave them as they are, since garbage there could take the slow path.
     a_rows = min(tile.m, round_up(job.m, 8)) if a_is_k_major and job.parts == 1 else tile.m
     b_copies = max(cluster, job.branches) if b_is_k_major else cluster
     a_map = _matrix_map(problem.a, job, a_rows, is_k_major=a_is_k_major, copies=1)
-    b_map = _matrix_map(problem.b, job, tile.n, is_k_major=b_is_k_major, copies=b_copies)
+    if b_parts is None:
+        b_map = _matrix_map(problem.b, job, tile.n, is_k_major=b_is_k_major, copies=b_copies)
+    else:
+        box = (tile.n // GROUP_ROWS // b_copies, group_bytes(job.parts) // b_parts.dtype.itemsize)
+        b_map = TensorMap.of_matrices(
+            b_parts.broadcast((*problem.batch_shape, *b_parts.shape[-2:])), box, swizzles=False
+        )
     stores = tuple(
         TensorMap.of_matrices(v, (PATCH_ROWS, patch_columns)) for v in tma_outputs(problem)
     )
@@ -85,16 +101,18 @@ def _add_kernel(
     names = problem.epilogue.operands
     inputs = (view for name, view in problem.epilogue.arrays() if not role_of(name).is_output)
     reads_out = any(view.address == problem.out.address for view in inputs)
+    # There are two consumers and a producer, and a splitter unless `b` comes as the wgmma reads it.
+    threads = _WARPGROUP * (3 + (job.parts > 1 and not presplits))
     grid = (job.blocks(schedule), 1, 1)
     add_product_kernel(
         builder,
         Path(__file__).with_name("hopper_reduce.cu" if groups else "hopper.cu"),
-        LaunchShape(grid, (_THREADS, 1, 1), (cluster, 1, 1), memory.total_bytes),
+        LaunchShape(grid, (threads, 1, 1), (cluster, 1, 1), memory.total_bytes),
         problem,
         work_of(whole, schedule),
         constants={
             "Source": problem.dtype,
-            "THREADS": _THREADS,
+            "THREADS": threads,
             "TILE_M": tile.m,
             "TILE_N": tile.n,
             "PINGPONG": tile.is_pingpong,
@@ -102,6 +120,7 @@ def _add_kernel(
             "SUMS_BY_STAGE": job.sums_by_stage,
             "SPLITS_K": splits > 1,
             "PARTS": job.parts,
+            "IS_PRESPLIT": presplits,
             "STAGES": memory.stages,
             "PART_STAGES": memory.part_stages,
             "PATCH_COLUMNS": patch_columns,
@@ -122,12 +141,15 @@ def _add_kernel(
             "b": b_map,
             "stores": stores or (b_map,),  # C has no empty arrays, so pass an unused map
             "k": job.k_bytes // problem.dtype.itemsize if splits > 1 else problem.k,
-            "stage_bytes": (a_rows + tile.n) * SWIZZLE_BYTES,
+            "stage_bytes": a_rows * SWIZZLE_BYTES + memory.b_bytes,
+            "branch_groups": upper(b_parts.shape[-2]) // job.branches if b_parts else 0,
             "keeps_tiles_apart": int(reads_out or groups is not None),
             "span_columns": groups.width if groups else 0,
             "band_height": job.band_height(tile),
             **(groups.arguments() if groups else {}),
         },
-        preamble=_wgmma_source(problem, job, tile, (a_is_k_major, b_is_k_major)),
-        compute_type=compute_type(builder.options, problem),
+        preamble=_wgmma_source(problem, job, tile),
+        compute_type=compute_type(builder.options, problem)
+        if job.parts == 1
+        else full_compute_type(FLOAT32),
     )

@@ -7,7 +7,7 @@
 //   epilogue at a time.
 // - A branch is one of the two halves of N that a gated activation combines. BRANCHES is 2 for a
 //   gated activation and 1 otherwise.
-// - PARTS is the number of bfloat16 parts that each float32 is split into (see float32_split.cuh).
+// - PARTS is the number of bfloat16 parts that each float32 is split into (see float32_parts.cuh).
 //   It is 1 if the tensor cores read the operands as they are.
 
 #include "tma.cuh"
@@ -18,20 +18,22 @@ constexpr int CONSUMER_WARPS = 8;
 constexpr int TILE_K = SWIZZLE_BYTES / sizeof(Source);
 constexpr int SLABS = TILE_M / SLAB / (PINGPONG ? 1 : 2);  // slabs of `a` per consumer warpgroup
 constexpr int RESULT_N = TILE_N / BRANCHES;                // output columns per tile
-constexpr int A_BYTES = TILE_M * SWIZZLE_BYTES, B_BYTES = TILE_N * SWIZZLE_BYTES;
+constexpr bool HAS_PARTS = PARTS > 1, HAS_SPLITTER = HAS_PARTS && !IS_PRESPLIT;
+constexpr int B_PARTS_BYTES = TILE_N * PARTS * SWIZZLE_BYTES / 2;
+constexpr int A_BYTES = TILE_M * SWIZZLE_BYTES;
+constexpr int B_BYTES = IS_PRESPLIT ? B_PARTS_BYTES : TILE_N * SWIZZLE_BYTES;
 constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
 // An MN-major operand is loaded in square boxes, whose rows of 128 bytes run along M or N.
 constexpr int BOX_BYTES = TILE_K * SWIZZLE_BYTES;
-constexpr bool HAS_PARTS = PARTS > 1;
-constexpr int PART_STAGE_BYTES = HAS_PARTS * PARTS * B_BYTES / 2;
+constexpr int PART_STAGE_BYTES = HAS_SPLITTER * B_PARTS_BYTES;
 constexpr int PATCH_ROWS = 16, PATCH_ROW_BYTES = PATCH_COLUMNS * sizeof(Result);
 constexpr int PATCH_BYTES = PATCH_ROWS * PATCH_ROW_BYTES;
 
 using Accumulators = Accumulator[SLABS][TILE_N / 2];
 
-// The three warpgroups start with 168 registers per thread, which `setmaxnreg` then redistributes.
-constexpr int CONSUMER_REGISTERS = HAS_PARTS ? 224 : 240;
-constexpr int PRODUCER_REGISTERS = 3 * 168 - 2 * CONSUMER_REGISTERS;
+// The warpgroups start with equal shares of the registers, which `setmaxnreg` then redistributes.
+constexpr int PRODUCER_REGISTERS = 24, SPLITTER_REGISTERS = 72;
+constexpr int CONSUMER_REGISTERS = HAS_SPLITTER ? 208 : 240;
 
 constexpr int PARTS_OFFSET = STAGES * STAGE_BYTES;
 constexpr int PATCHES_OFFSET = PARTS_OFFSET + PART_STAGES * PART_STAGE_BYTES;

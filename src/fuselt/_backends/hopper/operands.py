@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from fuselt._dtypes import FLOAT8S, DType
+from fuselt._dtypes import COMPLEX64, FLOAT8S, FLOAT32, HALVES, DType
 from fuselt._jit.wgmma import SWIZZLE_BYTES
 from fuselt._options import Options
 from fuselt._passes.copy import aligned_copy
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import all_aligned, suits_tma
-from fuselt._plan.precision import uses_tf32
 from fuselt._problem.epilogue import role_of
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import Size, divisor, padded, static, upper
@@ -16,6 +15,13 @@ from fuselt._problem.views import VECTOR_BYTES, View
 
 _LEAST_BOX_ROWS = 32  # TMA is slow on an MN-major matrix with fewer rows than this
 _LEAST_COPIED_K = 1024  # from this K on, it pays to copy such a matrix to K-major order
+_PART_COUNTS = {"ieee": 3, "bf16x3": 2, "tf32": 1}
+
+
+def part_count(options: Options, dtype: DType) -> int:
+    """Return how many bfloat16 parts the kernel splits each value into, or 1 if it does not."""
+    count = _PART_COUNTS[options.fp32_precision] if dtype in (FLOAT32, COMPLEX64) else 1
+    return max(count, 2) if dtype == COMPLEX64 else count  # only the split can read a complex `b`
 
 
 class Form(NamedTuple):
@@ -51,7 +57,8 @@ def _form_of(view: View, problem: Problem, *, must_be_k_major: bool) -> Form:
 def forms_of(options: Options, problem: Problem) -> tuple[Form, Form]:
     """Return the forms of `a` and `b`."""
     # wgmma reads MN-major operands only in 16-bit types, which a split float32 becomes too.
-    is_fixed = problem.dtype.itemsize == 1 or uses_tf32(options, problem)
+    is_split = problem.dtype == FLOAT32 and part_count(options, FLOAT32) > 1
+    is_fixed = not (problem.dtype in HALVES or is_split)
     # A TMA box must start on a 16-byte boundary, even in the second half of a gated weight.
     splits_a_vector = problem.activation.gated and divisor(problem.out.shape[-1]) % 8 != 0
     return (
@@ -76,9 +83,10 @@ def _in_form(builder: Builder, name: str, view: View, dtype: DType, form: Form) 
     return duplicate._replace(shape=view.shape)
 
 
-def with_addressable_matrices(builder: Builder, problem: Problem) -> Problem:
-    """Return the problem with a copy of each matrix that TMA cannot read in place."""
+def with_addressable_matrices(builder: Builder, problem: Problem, *, reads_b: bool) -> Problem:
+    """Return the problem with a copy of each matrix that TMA must read and cannot, in place."""
     a_form, b_form = forms_of(builder.options, problem)
+    b_form = b_form._replace(is_copied=b_form.is_copied and reads_b)
     b = _in_form(builder, "the weight", problem.b, _type_of(problem.b, problem), b_form)
     if a_form.is_copied:
         builder.require_room()  # if `a` is cut into pieces, each must be worth a launch

@@ -8,7 +8,7 @@
 // adjacent along M, and share their loads of `b` by multicast.
 //
 // float32 operands are loaded in the same way, and then split into bfloat16 on their way to the
-// tensor cores; see float32_split.cuh. With SPLITS_K, the first batch axis indexes ranges of K that
+// tensor cores; see float32_tiles.cuh. With SPLITS_K, the first batch axis indexes ranges of K that
 // are each `p.k` long.
 //
 // layout.cuh defines a slab (64 rows of an operand in one stage), and scheduler.cuh defines a span
@@ -38,13 +38,19 @@ __forceinline__ void load_stage(const Arguments& p, const Tile& tile, int k, int
   auto row_of_b = [&](int row) {
     return tile.column + row % RESULT_N + row / RESULT_N * int(p.extent.columns);
   };
+  // A row of a presplit `b` is a group of 8 rows, and its elements are 8-byte words.
+  auto start_of = [&](int row) {
+    if constexpr (!IS_PRESPLIT) return tile.at(k, row_of_b(row));
+    else
+      return tile.at(u32(k) / STAGE_K * (GROUP_BYTES / 8),
+                     u32(tile.column + row % RESULT_N) / 8 + row / RESULT_N * int(p.branch_groups));
+  };
   if constexpr (B_IS_K_MAJOR) {
     constexpr int BOXES = BRANCHES > CLUSTER ? BRANCHES : CLUSTER;
 #pragma unroll
     for (int i = 0; i < BOXES / CLUSTER; ++i) {
       int box = i + rank;
-      load_box<CLUSTER>(b + box * (B_BYTES / BOXES), p.b,
-                        tile.at(k, row_of_b(box * (TILE_N / BOXES))), full);
+      load_box<CLUSTER>(b + box * (B_BYTES / BOXES), p.b, start_of(box * (TILE_N / BOXES)), full);
     }
   } else {
 #pragma unroll
@@ -171,7 +177,7 @@ KERNEL(Arguments p, 1) {
     prefetch_map(p.a);
     prefetch_map(p.b);
     Ring::initialize((PINGPONG ? CONSUMER_WARPS / 2 : CONSUMER_WARPS) * cluster_size());
-    if constexpr (HAS_PARTS) PartRing::initialize(CONSUMER_WARPS, SPLITTER_WARPS);
+    if constexpr (HAS_SPLITTER) PartRing::initialize(CONSUMER_WARPS, SPLITTER_WARPS);
   }
   if (warp == 0 && is_elected()) TileEpilogue::prefetch_maps(p);
   Scheduler scheduler(p);
@@ -182,11 +188,12 @@ KERNEL(Arguments p, 1) {
   if (cluster_size() > 1) sync_cluster();
   else __syncthreads();
 
-  if (warp >= CONSUMER_WARPS) {
+  if (HAS_SPLITTER && warp >= CONSUMER_WARPS + 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(SPLITTER_REGISTERS));
+    split_stages(block_steps(p, scheduler));
+  } else if (warp >= CONSUMER_WARPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    if (HAS_PARTS && warp > CONSUMER_WARPS) {
-      split_stages(warp - CONSUMER_WARPS - 1, block_steps(p, scheduler));
-    } else if (warp == CONSUMER_WARPS && is_elected()) {
+    if (warp == CONSUMER_WARPS && is_elected()) {
       if (cluster_size() > 1) produce<2>(p, scheduler, first);
       else produce<1>(p, scheduler, first);
     }

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from fuselt._jit.wgmma import SWIZZLE_BYTES
 
 PATCH_ROWS = 16  # a patch is the part of a tile that one warp stores at a time
+GROUP_ROWS = 8  # the parts of a float32 `b` are stored in groups of rows; see float32_parts.cuh
 _CONSUMER_WARPS = 8
 _SHARED_BYTES = 227 << 10  # the most that a block can have
 _MOST_STAGES = 16
 _BARRIER_BYTES = 16 * _MOST_STAGES
-_PART_STAGES = {1: 1, 2: 3, 3: 2}  # by the number of parts
+_PART_STAGES = 3
 
 
 class Tile(NamedTuple):
@@ -37,7 +38,9 @@ TILES = {
 }
 
 # A float32 needs two sets of accumulators, and each split of `b` should serve as many rows as fit.
-FLOAT32_TILES = [TILES[f"cooperative 128x{n}"] for n in (32, 64, 96, 128, 160)]
+FLOAT32_TILES = [TILES[f"cooperative 128x{n}"] for n in (32, 64, 96, 128)]
+# With no splitter warpgroup, the consumers have the registers for wider tiles.
+PRESPLIT_TILES = [TILES[f"cooperative 128x{n}"] for n in (64, 96, 128, 160, 192)]
 # In other types, ping-pong tiles of these sizes are always faster.
 FLOAT32_ONLY_TILES = {TILES[f"cooperative 128x{n}"] for n in (32, 64, 128)}
 
@@ -46,22 +49,31 @@ COMMON_TILES = [TILES[f"pingpong {size}"] for size in ("64x64", "64x128", "128x1
 COMMON_TILES += [TILES[f"cooperative {size}"] for size in ("128x64", "128x128")]
 
 
+def group_bytes(parts: int) -> int:
+    """Return the size of the bfloat16 parts of one group of rows, in one pipeline stage."""
+    return GROUP_ROWS * parts * SWIZZLE_BYTES // 2
+
+
 class SharedMemory(NamedTuple):
     """A ring of stages, each consumer warp's staging buffers for TMA stores, and the barriers."""
 
+    b_bytes: int  # of each stage
     stages: int
     part_stages: int  # in a second ring, for the bfloat16 parts of a float32 `b`
     patch_buffers: int
     total_bytes: int
 
     @classmethod
-    def of(cls, tile: Tile, patch_row_bytes: int, parts: int) -> "SharedMemory":
+    def of(cls, tile: Tile, patch_row_bytes: int, parts: int, *, presplits: bool) -> "SharedMemory":
         """Take as many stages as fit beside one buffer, then a second buffer if that fits."""
-        stage = (tile.m + tile.n) * SWIZZLE_BYTES
+        b_parts = tile.n // GROUP_ROWS * group_bytes(parts)
+        b_bytes = b_parts if presplits else tile.n * SWIZZLE_BYTES
+        stage = tile.m * SWIZZLE_BYTES + b_bytes
         buffer = _CONSUMER_WARPS * PATCH_ROWS * patch_row_bytes
-        part_stages = _PART_STAGES[parts]
-        fixed = _BARRIER_BYTES + (parts > 1) * part_stages * parts * tile.n * SWIZZLE_BYTES // 2
+        fixed = _BARRIER_BYTES + (parts > 1 and not presplits) * _PART_STAGES * b_parts
         room = _SHARED_BYTES - fixed
         stages = min((room - buffer) // stage, _MOST_STAGES)
         buffers = min((room - stages * stage) // buffer, 2)
-        return cls(stages, part_stages, buffers, fixed + stages * stage + buffers * buffer)
+        return cls(
+            b_bytes, stages, _PART_STAGES, buffers, fixed + stages * stage + buffers * buffer
+        )

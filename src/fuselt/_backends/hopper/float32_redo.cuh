@@ -1,0 +1,69 @@
+// The slow path of float32_loop.cuh, for a stage whose sum on the tensor cores is not finite.
+//
+// Either an operand is an infinity or NaN, which the parts cannot represent, or a huge value has
+// overflowed because the parts are scaled. The same terms are then summed with float32 FMAs, from
+// the stage that is still in shared memory. So infinities and NaN fall where IEEE puts them.
+
+#include "float32_tiles.cuh"
+
+constexpr float LARGEST_FLOAT = 0x1.fffffep127f;
+
+// Return true if any of the sums is not finite, and also for some that are merely large. This tests
+// two of them with each instruction.
+template <int N>
+__forceinline__ bool may_be_non_finite(const float (&sums)[N]) {
+  float probes[4] = {};
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) probes[i % 4] = fmaf(sums[2 * i], sums[2 * i + 1], probes[i % 4]);
+  return !isfinite((probes[0] + probes[1]) + (probes[2] + probes[3]));
+}
+
+// Make every total NaN in each of the lane's two rows that has a NaN in this stage of `a`. Data
+// with missing values then needs no sums at all.
+template <int N>
+__forceinline__ void spread_nan(TileA a, int row, float (&totals)[N]) {
+  bool has_nan[2] = {};
+#pragma unroll 1
+  for (int k = 0; k < STAGE_K; k += 8)
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+#pragma unroll
+      for (float value : a.eight_at(row + 8 * half, k).at) has_nan[half] |= value != value;
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    if (has_nan[i / 2 % 2]) totals[i] = __uint_as_float(0x7FFFFFFF);
+}
+
+// Replace each sum that is not finite with zero, and add its terms to the total instead. `top` is
+// the warp's first row.
+template <int N>
+__forceinline__ void redo_non_finite(TileA a, TileB b, int top, float (&sums)[N],
+                                     float (&totals)[N]) {
+  int row = top + lane() / 4;
+  spread_nan(a, row, totals);
+#pragma unroll
+  for (int first = 0; first < N; first += 4) {  // two rows by two columns
+    auto is_due = [&](int i) {                  // a total that is already NaN cannot change
+      return !(fabsf(sums[first + i]) <= LARGEST_FLOAT) & (totals[first + i] == totals[first + i]);
+    };
+    if (!(is_due(0) | is_due(1) | is_due(2) | is_due(3))) continue;
+    float exact[2][2] = {};
+    // Each step takes 8 of K for one column, and then swaps the two columns' sums. That keeps the
+    // loop small, since the kernel has a copy of it for every pair of columns.
+#pragma unroll 1
+    for (int step = 0; step < 2 * STAGE_K / 8; ++step) {
+      Eight column = b.eight_at(2 * first + lane() % 4 * 2 + step % 2, step / 2 * 8);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Eight values = a.eight_at(row + 8 * half, step / 2 * 8);
+        float sum = exact[half][0];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum = fmaf(values.at[i], column.at[i], sum);
+        exact[half][0] = exact[half][1], exact[half][1] = sum;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (is_due(i)) totals[first + i] += exact[i / 2][i % 2], sums[first + i] = 0;
+  }
+}
