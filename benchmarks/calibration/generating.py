@@ -81,6 +81,28 @@ def any_product(random: Random) -> Sample:
     return Sample("any products", dtype, {"a": _dense(m, k), "b": _dense(k, n)}, None, {})
 
 
+def float32_product(random: Random) -> Sample:
+    """Return a product that is large enough for the tensor cores, in any order."""
+    m, k, n = _size(random, 8, 1 << 16, 4), *(_size(random, 32, 8192, 4) for _ in "kn")
+    dtype, orders = random.choice(["float32"] * 5 + ["complex64"]), [_dense, _dense, _transposed]
+    a, b = random.choice(orders)(m, k), random.choice([_dense, _transposed])(k, n)
+    extra = {"fp32_precision": "bf16x3"} if random.random() < 0.3 else {}
+    return Sample("float32 products", dtype, {"a": a, "b": b}, None, extra)
+
+
+def tall_by_few(random: Random) -> Sample:
+    """Return a tall matrix by a vector or a few columns, or the same product transposed."""
+    long, k = _size(random, 2000, 1 << 19), _size(random, 8, 2048, random.choice([1, 2, 8]))
+    few, order = random.choice([1, _size(random, 2, 32)]), random.choice([_dense, _transposed])
+    dtype = random.choice(calls.ALL_TYPES).replace("bfloat", "float")
+    layer = {"x": _dense(long, k), "weight": _dense(few, k), "bias": _dense(few)}
+    tall, wide = (
+        {"a": order(long, k), "b": _dense(k, few)},
+        {"a": _dense(few, k), "b": order(k, long)},
+    )
+    return Sample("tall by few", dtype, random.choice([layer, tall, wide]), None, {})
+
+
 def long_k(random: Random) -> Sample:
     """Return a product with few results, such as a dot or a small Gram matrix."""
     m, n = (random.choice([1, _size(random, 1, 128)]) for _ in "mn")
@@ -127,6 +149,8 @@ SHARES: dict[Callable[[Random], Sample], int] = {
     half_layer: 7,
     any_layer: 5,
     any_product: 3,
+    float32_product: 3,
+    tall_by_few: 3,
     long_k: 2,
     short_k: 2,
     attention: 1,

@@ -48,7 +48,8 @@ class Bench:
         """Return the launch variables of each call in one period of the timing loop.
 
         With few rows, a real model finds its weights in DRAM and a solver's loop finds them in L2.
-        So each copy of such a weight is used twice running. A quantised one is always in DRAM.
+        A half-precision or quantised weight is a model's. Each copy of any other is used twice
+        running, to stand for both.
         """
         views, operation = planner.views, planner.operation
         variables: dict[str, Any] = {name: float("imag" not in name) for name in operation.scalars}
@@ -66,7 +67,8 @@ class Bench:
         if views[weight].ndim > 2 or rows > COLD_ROWS or step < LEAST_COLD_BYTES:
             return [variables]
         # The quantised kernels load evict-first, so part of a short rotation would stay in L2.
-        repeats, caches = (1, 8) if "weight_scale" in views else (2, 2)
+        caches = 8 if "weight_scale" in views else 2
+        repeats = 1 if views[weight].dtype.itemsize <= 2 else 2
         copies = min(max(2, ceil_div(caches * self.device.target.l2_bytes, step)), room // step + 1)
         return [
             variables | {name: variables[name] + copy * step for name in rotated}
@@ -107,6 +109,7 @@ def programs_of(planner: Planner, device: Device, seed: int) -> list[tuple[Choic
                 operation = planner.operation
                 program = Program(plan, device, (), (*operation.operands, *operation.scalars))
                 program.load()
+                plan.as_run({})  # this runs any trial that the exact sizes need, before the timing
                 programs.append((choice, program))
     return programs
 

@@ -1,14 +1,10 @@
-"""Every tile, and every way in and out of the kernel, over several waves of tiles.
-
-A carve-out leaves a few blocks, so that small arrays take each block through many tiles.
-"""
+"""Every tile, and every way in and out of the kernel, over several waves of tiles."""
 
 import numpy as np
 import pytest
 
 import fuselt
-from fuselt._backends.hopper import HopperConfig
-from fuselt._backends.hopper.tiles import TILES
+from fuselt._backends.hopper.tiles import FLOAT32_ONLY_TILES, TILES
 from support import (
     ACTIVATIONS,
     HALF,
@@ -22,7 +18,6 @@ from support import (
     float16,
     float32,
     float64,
-    gpu,
     integers,
     layer,
     normal,
@@ -31,33 +26,15 @@ from support import (
     same_bits,
     widen,
 )
-from support.planning_gpu import plan_of
 from support.routes import as_bf16x3, fused_by_hopper, on_hopper, taking
 
 pytestmark = pytest.mark.gpu
 
-BLOCKS = 6
 DEPTH = 64 * 17 + 24  # more stages than any ring has, and a ragged last one
 KINDS = ["pingpong 128x128", "cooperative 128x256"]
 
 
-@pytest.fixture
-def take(hopper, follow):
-    """A function that sets the tile and the cluster, and returns a check that a call took them."""
-
-    def choose(tile, cluster):
-        follow({"hopper": HopperConfig(tile, cluster)})
-
-        def as_chosen(plan):
-            return f"takes {tile} tiles" in str(plan) and ("clusters" in str(plan)) == (cluster > 1)
-
-        return as_chosen
-
-    with fuselt.options(sm_carveout=gpu.multiprocessors() - BLOCKS):
-        yield choose
-
-
-@each("tile", TILES)
+@each("tile", [name for name, tile in TILES.items() if tile not in FLOAT32_ONLY_TILES])
 def test_each_tile_is_exact_and_rounds_like_the_others(hopper, take, tile):
     size = (2 * 256 + 67, DEPTH, 4 * 256 + 8)
     exact, rounded = layer(*size, float16), layer(*size, float16, exact=False)
@@ -191,10 +168,8 @@ def test_tf32_keeps_nan_and_infinity(hopper):
 
 @each("k", [520, 4200])
 @each("activation", ["gelu", "swiglu"])
-def test_bf16x3_fuses_its_activation(hopper, activation, k):
+def test_bf16x3_fuses_its_activation(hopper, take, activation, k):
     values = layer(136, k, 144, float32, exact=False)
-    with fuselt.options(fp32_precision="bf16x3"), taking(on_hopper, as_bf16x3):
+    chosen = take("cooperative 128x64", 1)
+    with fuselt.options(fp32_precision="bf16x3"), taking(fused_by_hopper, as_bf16x3, chosen):
         check_linear(hopper, *values, activation=activation)
-        last = plan_of(*hopper.put_all(*values), activation=activation).steps[-1]
-    has_no_room_for_sums = activation == "swiglu" and k > 4096
-    assert last.kernel.name == ("apply_epilogue" if has_no_room_for_sums else "hopper")

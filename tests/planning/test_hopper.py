@@ -18,6 +18,8 @@ from support import (
     check_linear,
     check_matmul,
     check_vjp,
+    complex64,
+    complex128,
     each,
     float16,
     float32,
@@ -70,7 +72,7 @@ def test_tf32_and_bf16x3_fuse_their_activations():
     assert names(tf32) == ["hopper"]
     assert tf32.steps[0].compute_type == ComputeType.COMPUTE_32F_FAST_TF32
     split = plan_linear(*MAIN, float32, activation="silu", fp32_precision="bf16x3")
-    assert names(split) == ["split_float32", "split_float32", "hopper"]
+    assert names(split) == ["presplit", "hopper"]
 
 
 @pytest.mark.parametrize(
@@ -97,10 +99,10 @@ def test_what_stays_with_the_library(plan):
     ("keywords", "reason"),
     [
         ({"script": Script(target=AMPERE)}, "needs compute capability 9.0"),
-        ({"dtype": float32}, "float32 as 'tf32' or 'bf16x3'"),
+        ({"dtype": complex64, "out_dtype": complex128}, "complex64 for a complex64 product"),
         ({"dtype": float64, "fp32_precision": "tf32"}, "multiplies half types"),
         ({"out_dtype": float64}, "writes float16, bfloat16 and float32"),
-        ({"allow_fp16_accumulation": True}, "no float16 sums"),
+        ({"allow_fp16_accumulation": True}, "cannot accumulate in float16"),
         ({"arrays": {"weight": array(1 << 20, 768, offset=1)}, "bias": False}, "too much scratch"),
     ],
 )
@@ -150,7 +152,7 @@ def test_a_gated_weight_of_columns_is_split_once_and_not_copied_again():
     arrays = {"weight": array(1024, 20_004, dtype=float32).T}
     options = {"activation": "swiglu", "fp32_precision": "bf16x3", "backend": "hopper"}
     plan = plan_linear(4096, 1024, 20_004, float32, arrays=arrays, **options)
-    assert names(plan) == ["split_float32", "split_float32", "hopper"]
+    assert names(plan) == ["presplit", "hopper"]
 
 
 @each("n", [48, 40])

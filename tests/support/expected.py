@@ -44,7 +44,7 @@ def arithmetic_of(matrices, result):
         return Arithmetic(epsilon(bfloat16))
     if matrices in (float32, complex64) and options.fp32_precision == "tf32":
         return Arithmetic(epsilon(float32), term=2 * 2.0**-10)  # each factor keeps 11 bits
-    if matrices == float32 and options.fp32_precision == "bf16x3":
+    if matrices in (float32, complex64) and options.fp32_precision == "bf16x3":
         return Arithmetic(epsilon(float32), term=3 * 2.0**-16, passes=3)  # each keeps 16
     return Arithmetic(epsilon(working_type(matrices)))
 

@@ -419,7 +419,9 @@ class _Kernel(CodeKernels):
     def _presplit_weight(self, k):
         parts, batch = self._tensor(self.p.b).copy().view(float32), self.extent.batch_shape
         stages = parts.reshape(*batch, parts.shape[-2], -1, 4 * self.k.PARTS, 32)[..., :8, :]
-        b = stages.swapaxes(-3, -2).reshape(*batch, -1, 8 * self.p.branch_groups, stages.shape[-3] * 32)
+        b = stages.swapaxes(-3, -2).reshape(
+            *batch, -1, 8 * self.p.branch_groups, stages.shape[-3] * 32
+        )
         assert not b[..., k:].any(), "the padding is not zero"
         return b[..., : self.extent.columns, :k].reshape(*batch, self.z_columns, k)
 
@@ -435,7 +437,10 @@ class _Kernel(CodeKernels):
         length = a.shape[-1] if k.SPLITS_K else p.k
         b = self._presplit_weight(length) if k.IS_PRESPLIT else self._tensor(p.b)
         b = b if k.B_IS_K_MAJOR else b.mT
-        assert (a.shape[-2:], b.shape[-2:]) == ((self.extent.rows, length), (self.z_columns, length))
+        assert (a.shape[-2:], b.shape[-2:]) == (
+            (self.extent.rows, length),
+            (self.z_columns, length),
+        )
         if k.SPLITS_K:
             assert (p.k * k.Source.itemsize % 128, len(a) * p.k >= length) == (0, True)
             splits = np.arange(len(a)).reshape(-1, *[1] * (a.ndim - 1))

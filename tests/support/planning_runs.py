@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from fuselt import lt
 from fuselt._api import layer
-from fuselt._backends import hopper
 from fuselt._backends.cublas import defects, layouts, limits
 from fuselt._backends.cublas.config import LibraryConfig
 from fuselt._backends.direct import DirectConfig
 from fuselt._backends.direct.tiles import TILES as DIRECT_TILES
 from fuselt._backends.hopper import HopperConfig
+from fuselt._backends.hopper import limits as hopper_limits
 from fuselt._backends.hopper.tiles import TILES
 from fuselt._dispatch import dispatcher
 from fuselt._dispatch.checked import SIZE_NAMES
@@ -54,7 +54,7 @@ SHRINKINGS = {
     "scratch": [
         (builder, "SCRATCH_FLOOR", SMALL_SCRATCH),
         (limits, "SCRATCH_FLOOR", SMALL_SCRATCH),
-        (hopper, "SCRATCH_FLOOR", SMALL_SCRATCH),
+        (hopper_limits, "SCRATCH_FLOOR", SMALL_SCRATCH),
         (dequantizing, "BAND_BYTES", SMALL_SCRATCH // 8),
         (row_bands, "BAND_ELEMENTS", 1 << 8),
         (row_bands, "_TALLEST_TILE", 4),
@@ -65,7 +65,7 @@ SHRINKINGS = {
         (limits, "MAX_M_OR_N", 64),
         (limits, "MAX_K", 128),
         (limits, "_FEW_LAUNCHES", 2),
-        (hopper, "_MOST_INDICES", 128),
+        (hopper_limits, "_MOST_INDICES", 128),
         *((module, "INT32_LIMIT", 1 << 14) for module in (limits, layouts, defects)),
     ],
 }

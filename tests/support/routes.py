@@ -90,6 +90,10 @@ def as_bf16x3(plan):
     return "three bfloat16 products" in str(plan)
 
 
+def as_exact_parts(plan):
+    return "six bfloat16 products" in str(plan)
+
+
 def assert_takes(plan, *routes):
     """Check that an `Explanation` shows each of the routes."""
     if routes and gpu.capability() == 90:
