@@ -65,6 +65,6 @@ def test_float32_stays_inside_its_arrays(hopper, follow, schedule, presplits, ca
 
 def test_complex64_and_the_slow_path_stay_inside_their_arrays(hopper, follow):
     def huge(x, weight, bias, term):
-        return [fuselt.linear(x * 2**120, weight)]
+        return [fuselt.linear(x * 2.0**120, weight)]
 
     check_exact_allocations(follow, HopperConfig(), huge, (130, 37, 67), complex64)

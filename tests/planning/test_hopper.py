@@ -207,6 +207,36 @@ def test_pieces_of_rows_keep_the_whole_epilogue(dtype, activation, precision):
     assert all(names(plan).count("hopper") > 1 for plan in plans[:2])
 
 
+@each("activation", ["relu", "swiglu"])
+@each("splits", [1, 3])
+@each("presplits", [False, True])
+def test_float32_under_each_way_to_split(presplits, splits, activation):
+    values, host = layer(70, 164, 38, float32), Backend("host")
+    dy = integers((70, 19 if activation == "swiglu" else 38), float32)
+    config = HopperConfig("cooperative 128x64", 1, splits, presplits)
+    with World(choice={"hopper": config}).interpreting() as plans:
+        check_linear(host, *values, activation=activation, residual=dy)
+        check_vjp(host, *values, dy, activation=activation)
+    steps = ["presplit"] * presplits + ["hopper"] + ["sum_parts"] * (splits > 1)
+    assert names(plans[0]) == names(plans[1]) == steps
+
+
+@each("scalars", [{}, {"alpha": 1 - 2j}])
+@each("shrunk", [(), ("scratch",)])
+def test_complex64_is_one_real_product(shrunk, scalars):
+    a, b, bias = (integers(shape, complex64, 1) for shape in [(20, 40), (40, 90), (90,)])
+    with World(choice={"hopper": HopperConfig()}, shrunk=shrunk).interpreting() as plans:
+        check_matmul(Backend("host"), a, b, bias=bias, **scalars)
+    assert (names(plans[0]).count("presplit") > 1) == bool(shrunk)
+    assert ("apply_epilogue" in names(plans[0])) == bool(scalars)
+
+
+def test_a_short_float32_sum_is_left_to_fma_unless_less_precision_is_allowed():
+    with pytest.raises(fuselt.UnsupportedError, match="only from K = 32"):
+        plan_linear(4096, 31, 4096, float32, backend="hopper")
+    assert plan_linear(4096, 31, 4096, float32, backend="hopper", fp32_precision="bf16x3").steps
+
+
 @each("operations", [1, 10, 80])
 @each("gated", [False, True])
 def test_some_tile_suits_a_formula_of_any_length(gated, operations):

@@ -274,11 +274,12 @@ def test_plain_int8_is_exact(shrunk, failed):
     ("world", "backend"),
     [
         (World(choice={"direct": None}), "direct"),
-        (World(failed=("direct",)), "cublaslt"),
-        (World(failed=("direct",), shrunk=("limits",)), "cublaslt"),
-        (World(failed=("direct", "cublaslt")), "gemm"),
+        (World(choice={"hopper": None}), "hopper"),
+        (World(failed=("direct", "hopper")), "cublaslt"),
+        (World(failed=("direct", "hopper"), shrunk=("limits",)), "cublaslt"),
+        (World(failed=("direct", "hopper", "cublaslt")), "gemm"),
     ],
-    ids=["direct", "cublaslt", "cublaslt in pieces", "gemm"],
+    ids=["direct", "hopper", "cublaslt", "cublaslt in pieces", "gemm"],
 )
 def test_a_zero_alpha_keeps_nan(world, backend):
     """The library, if it were given this alpha, would skip the product."""

@@ -85,6 +85,7 @@ def direct_work(target: Target, problem: Problem, tiling: Tiling) -> Work:
     latency = {
         "rounds": rounds,
         "waves": blocks_per_sm * (rounds + 1),
+        "rounds of the busiest SM": ceil_div(blocks, target.sm_count) * rounds * elements,
         "own loads": rounds * tiling.unroll * loads,
         "own lines": turns * lines,
     }

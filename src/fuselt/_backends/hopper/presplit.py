@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fuselt._backends.hopper.job import Job
+from fuselt._backends.hopper.job import Job, Schedule
 from fuselt._backends.hopper.tiles import GROUP_ROWS, group_bytes
 from fuselt._dtypes import COMPLEX64
 from fuselt._jit.arguments import Extent, Matrix
@@ -20,13 +20,15 @@ _WORD = np.dtype(np.uint64)  # a TMA box has at most 256 elements in a row, so t
 _WARPS = THREADS // 32
 
 
-def presplit(builder: Builder, problem: Problem, job: Job) -> View:
+def presplit(builder: Builder, problem: Problem, job: Job, schedule: Schedule) -> View:
     """Add the launch, and return the parts, with one row for each group of 8 rows of `b`."""
     b = problem.b if any(problem.b.strides[:-2]) else problem.b.without_repeats(keep=2)
-    branch_groups = ceil_div(job.n // job.branches, GROUP_ROWS)
-    groups, words = job.branches * branch_groups, group_bytes(job.parts) // _WORD.itemsize
+    branches = job.under(schedule).branches  # under split-K the kernel does not pair up the halves
+    branch_groups = ceil_div(job.n // branches, GROUP_ROWS)
+    groups, words = branches * branch_groups, group_bytes(job.parts) // _WORD.itemsize
     parts = builder.scratch((*b.shape[:-2], groups, job.steps * words), _WORD)
-    extent = Extent.of((*b.shape[:-2], problem.out.shape[-1], problem.k))
+    branch_rows = problem.out.shape[-1] if branches > 1 else problem.n
+    extent = Extent.of((*b.shape[:-2], branch_rows, problem.k))
     is_complex = problem.dtype == COMPLEX64
     grid = (ceil_div(groups * job.steps, _WARPS), min(upper(extent.batches), MAX_GRID), 1)
     add_kernel(
