@@ -87,6 +87,8 @@ def float32_product(random: Random) -> Sample:
     dtype, orders = random.choice(["float32"] * 5 + ["complex64"]), [_dense, _dense, _transposed]
     a, b = random.choice(orders)(m, k), random.choice([_dense, _transposed])(k, n)
     extra = {"fp32_precision": "bf16x3"} if random.random() < 0.3 else {}
+    if dtype == "complex64" and extra and m % 8:
+        extra = {"fp32_precision": "tf32"}
     return Sample("float32 products", dtype, {"a": a, "b": b}, None, extra)
 
 

@@ -20,7 +20,7 @@ class Options:
     allow_split_k
         Allow split-K, in which several thread blocks each accumulate a range of K.
     fp32_precision
-        The lowest precision at which float32 matrices may be multiplied.
+        The lowest precision at which float32 and complex64 matrices may be multiplied.
     fp8_fast_accumulation
         Let FP8 GEMMs accumulate all of K in the tensor cores' reduced-precision accumulators.
     batch_invariant

@@ -57,6 +57,20 @@ def in_float32(x, weight, bias, **keywords):
     linear(x.astype(np.float32), weight.astype(np.float32), bias, **keywords)
 
 
+def with_16_bits(x, weight, bias, **keywords):
+    linear((x.view(np.uint32) & 0xFFFFFF00).view(np.float32), weight, bias, **keywords)
+
+
+def losing_tiny_bits(x, weight, bias, **keywords):
+    """An unscaled split into bfloat16 holds nothing under 2^-133."""
+    coarse = np.ldexp(np.rint(np.ldexp(x.astype(np.float64), 133)), -133)
+    linear(coarse.astype(np.float32), weight, bias, **keywords)
+
+
+def with_nan_for_infinity(x, weight, bias, **keywords):
+    linear(np.where(np.isinf(x), np.nan, x), weight, bias, **keywords)
+
+
 def writing_nothing(*_, **__):
     pass
 
@@ -101,6 +115,10 @@ def test_with_no_gpu_it_checks_the_host_and_says_so(command):
         ("narrow-partial-sums", rounding_each_half),
         ("gemm-rounds-early", rounding_each_half),
         ("coarse-gelu", in_float32),
+        ("full precision", with_16_bits),
+        ("tiny operands", losing_tiny_bits),
+        ("permutation", losing_tiny_bits),
+        ("infinities", with_nan_for_infinity),
         ("narrow-partial-sums", writing_nothing),
     ],
 )

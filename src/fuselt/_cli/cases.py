@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from fuselt._cli.layers import Operands, normal_operands
+from fuselt._cli.layers import Operands, normal_operands, tolerance
 from fuselt._dtypes import (
     BFLOAT16,
     E4M3,
@@ -24,10 +24,13 @@ from fuselt._dtypes import (
     DType,
 )
 
+# Summing 256 products one after another in float32 gives an error of about 3e-7.
+_FMA_ERROR = 4e-7
+
 
 @dataclass(frozen=True)
 class Case:
-    """One layer to test. Unless `data` is `normal_operands`, its dot products are all exact."""
+    """One layer to test. Its dot products are exact, unless it has normal data or `most_error`."""
 
     name: str  # if the case triggers a known defect, the name of that defect
     shape: tuple[int, int, int]  # M, K, N
@@ -46,11 +49,15 @@ class Case:
     per: Literal["tensor", "row"] = "tensor"
     batches: int = 0  # if not 0, x multiplies a batch of that many copies of the weight
     allows_emulation: bool = False  # runs under `allow_cublas_emulation`
+    most_error: float | None = None  # in place of the usual limit
 
     @property
-    def is_exact(self) -> bool:
-        """Whether the result must have no error at all."""
-        return self.data is not normal_operands and self.activation in (None, "relu")
+    def limit(self) -> float:
+        """The greatest `error_of` that passes."""
+        if self.most_error is not None:
+            return self.most_error
+        is_exact = self.data is not normal_operands and self.activation in (None, "relu")
+        return 0.0 if is_exact else tolerance(self.dtype, self.shape[1])
 
     def __str__(self) -> str:
         return f"{self.name} ({'x'.join(map(str, self.shape))} {self.dtype})"
@@ -74,6 +81,24 @@ def _with_nan(m: int, k: int, n: int, dtype: DType) -> Operands:
     x, weight, bias = _small_integers(m, k, n, dtype)
     x[0, 0] = np.nan
     return x, weight, bias
+
+
+def _with_infinities(m: int, k: int, n: int, dtype: DType) -> Operands:
+    x, weight, bias = _small_integers(m, k, n, dtype)
+    x[::7, 3], x[::5, -1], weight[::3, 3] = np.inf, -np.inf, -np.inf
+    return x, weight, bias
+
+
+def _permuted(m: int, k: int, n: int, dtype: DType) -> Operands:
+    """Return values that use every bit and every normal exponent, and a permutation."""
+    generator = np.random.default_rng(0)
+    x = np.ldexp(generator.uniform(1, 2, (m, k)), generator.integers(-126, 127, (m, k)))
+    return x.astype(dtype), generator.permutation(np.eye(n, k, dtype=dtype)), np.zeros(n, dtype)
+
+
+def _tiny_by_huge(m: int, k: int, n: int, dtype: DType) -> Operands:
+    x, weight, bias = normal_operands(m, k, n, dtype)
+    return np.ldexp(x + np.sign(x), -125), np.ldexp(weight, 125), bias
 
 
 def _only_the_ends(m: int, k: int, n: int, dtype: DType) -> Operands:
@@ -132,6 +157,10 @@ CASES = (
     Case("fused", (256, 512, 384), BFLOAT16, "gelu_tanh"),
     Case("fused", (256, 512, 384), FLOAT32, "relu"),
     Case("separate activation", (256, 512, 384), FLOAT32, "gelu"),
+    Case("full precision", (512, 256, 512), FLOAT32, None, most_error=_FMA_ERROR),
+    Case("tiny operands", (512, 256, 512), FLOAT32, None, _tiny_by_huge, most_error=_FMA_ERROR),
+    Case("permutation", (512, 256, 256), FLOAT32, None, _permuted),
+    Case("infinities", (512, 256, 512), FLOAT32, None, _with_infinities),
     Case("gated", (256, 512, 384), FLOAT16, "swiglu"),
     Case("transposed weight", (96, 200, 136), FLOAT16, "relu", _weight_by_columns),
     Case("odd sizes", (33, 67, 35), FLOAT16, "relu", _small_integers),

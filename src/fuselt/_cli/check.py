@@ -12,7 +12,7 @@ import fuselt
 from fuselt import lt
 from fuselt._backends import BACKENDS, forcible_names
 from fuselt._cli.cases import CASES, Case
-from fuselt._cli.layers import Operands, error_of, in_float64, tolerance
+from fuselt._cli.layers import Operands, error_of, in_float64
 from fuselt._cli.machine import current_gpu
 from fuselt._cli.output import Report, dotted, progress, table
 from fuselt._dtypes import Array
@@ -119,8 +119,7 @@ def _outcome(case: Case, backend: str, operands: Operands, expected: Array) -> O
         may_refuse = isinstance(error, fuselt.UnsupportedError) and _may_refuse(backend)
         return Outcome(str(case), backend, "skipped" if may_refuse else "failed", detail=str(error))
 
-    limit = 0.0 if case.is_exact else tolerance(case.dtype, case.shape[1])
-    found = error_of(result, expected)
+    found, limit = error_of(result, expected), case.limit
     outcome = Outcome(str(case), backend, "ok", ran_on, found if math.isfinite(found) else None)
     if found <= limit:
         return outcome

@@ -73,13 +73,14 @@ def error_of(result: Array, expected: Array) -> float:
     """Return the RMS error, divided by the RMS of `expected` or by 1, whichever is larger.
 
     The floor of 1 keeps a small output whose dot products happen to cancel from looking wrong. The
-    error is infinite if `result` has an unexpected NaN or infinity, or lacks an expected NaN.
+    error is infinite unless `result` has the infinities and NaN of `expected`, and no others.
     """
-    result, is_number = result.astype(np.float64), ~np.isnan(expected)
-    if not (np.isfinite(result[is_number]).all() and np.isnan(result[~is_number]).all()):
+    result, is_number = result.astype(np.float64), np.isfinite(expected)
+    has_the_others = np.array_equal(result[~is_number], expected[~is_number], equal_nan=True)
+    if not (has_the_others and np.isfinite(result[is_number]).all()):
         return math.inf
     size = max(float(np.linalg.norm(expected[is_number])), math.sqrt(expected.size))
-    return float(np.linalg.norm((result - expected)[is_number]) / size)
+    return float(np.linalg.norm(result[is_number] - expected[is_number]) / size)
 
 
 def tolerance(dtype: DType, depth: int) -> float:

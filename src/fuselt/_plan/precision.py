@@ -32,7 +32,7 @@ def sum_type(options: Options, problem: Problem) -> DType:
 
 def uses_tf32(options: Options, problem: Problem) -> bool:
     """Return True if the matrices may be rounded to TF32."""
-    return options.fp32_precision == "tf32" and problem.dtype == FLOAT32
+    return options.fp32_precision == "tf32" and problem.dtype in (FLOAT32, COMPLEX64)
 
 
 def compute_type(options: Options, problem: Problem) -> lt.ComputeType:

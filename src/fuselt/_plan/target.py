@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fuselt._dtypes import COMPLEX128, COMPLEXES, FLOAT64, HALVES, DType
+from fuselt._dtypes import COMPLEX128, COMPLEXES, FLOAT32, FLOAT64, HALVES, DType
 
 
 class _Rates(NamedTuple):
@@ -59,6 +59,7 @@ class Target(NamedTuple):
         rates = _RATES[max(key for key in _RATES if key <= self.capability)]
         if dtype in HALVES or dtype.itemsize == 1 or (as_tf32 and self.capability >= (8, 0)):
             is_halved = "GeForce" in self.name and self.capability >= (7, 0) and dtype.kind != "i"
-            return rates.half / dtype.itemsize / (2 if is_halved else 1)
+            size = 4 * FLOAT32.itemsize if dtype in COMPLEXES else dtype.itemsize  # four real ones
+            return rates.half / size / (2 if is_halved else 1)
         flops = rates.float64 if dtype in (FLOAT64, COMPLEX128) else rates.float32
         return flops / (8 if dtype in COMPLEXES else 2)

@@ -24,7 +24,9 @@ def plan_product(builder: Builder, problem: Problem) -> None:
     if 0 in problem.out.shape[: -1 if problem.epilogue.reduction else None]:
         return
     if problem.out.max_elements * upper(problem.k) > MAX_MULTIPLICATIONS:
-        raise UnsupportedError("this product has more than 2**56 terms; pass smaller operands")
+        raise UnsupportedError(
+            "this product has more than 2**56 multiply-adds; pass smaller operands"
+        )
     problem = simplify_batches(problem)
     if context.forced and problem.k != 0:
         builder.note(f"backend={context.forced.name!r} is forced")

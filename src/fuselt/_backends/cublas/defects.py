@@ -79,7 +79,7 @@ class Defect:
 
     def __str__(self) -> str:
         verb = "is exposed to" if self.needs_upgrade and not self.spoils else "avoids"
-        return f"{verb} the library defect '{self.name}': {self.description}"
+        return f"{verb} the cuBLAS defect '{self.name}': {self.description}"
 
 
 def _dotted(version: Version) -> str:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fuselt._backends.cublas.layouts import MatrixForm, without_copy
-from fuselt._dtypes import HALVES
+from fuselt._dtypes import FLOAT32, HALVES
 from fuselt._options import Options
 from fuselt._plan.builder import Context
 from fuselt._plan.precision import uses_tf32
@@ -82,7 +82,8 @@ def copies_needed(problem: Problem, form: GemmForm) -> dict[str, View]:
 
 def may_gain(context: Context, problem: Problem) -> bool:
     """Return True if padding could give a faster kernel, and there is memory for the copies."""
-    needs_alignment = problem.dtype in HALVES or uses_tf32(context.options, problem)
+    is_real_tf32 = problem.dtype == FLOAT32 and uses_tf32(context.options, problem)
+    needs_alignment = problem.dtype in HALVES or is_real_tf32
     if not needs_alignment or context.saves_memory:
         return False
     plain, aligned = (gemm_form(context.options, problem, is_padded=each) for each in (False, True))

@@ -41,12 +41,13 @@ class LibraryStep(ExternalStep):
 
     def exact_algorithm(self, sizes: Mapping[str, int]) -> lt.Algorithm | None:
         """Return the algorithm that a call with these dynamic sizes runs in place of the plan's."""
+        if self.exact_algorithms is None:
+            return None
         with RelaxedCapture():  # a trial allocates memory, and waits for a stream of its own
-            return self.exact_algorithms and self.exact_algorithms.at(sizes)
+            return self.exact_algorithms.at(sizes)
 
     def as_run(self, sizes: Mapping[str, int]) -> "LibraryStep":
-        exact = self.exact_algorithms and self.exact_algorithm(sizes)
-        return replace(self, algorithm=exact) if exact else self
+        return replace(self, algorithm=self.exact_algorithm(sizes) or self.algorithm)
 
     @property
     def workspace_bytes(self) -> int:

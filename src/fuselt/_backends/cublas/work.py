@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fuselt import lt
 from fuselt._backends.cublas.gemm import Gemm, Layout
-from fuselt._dtypes import HALVES
+from fuselt._dtypes import FLOAT32, HALVES
 from fuselt._plan.target import Target
 from fuselt._plan.work import COLD_ROWS, Traffic, Work, type_label
 from fuselt._problem.sizes import ceil_div, upper
@@ -13,13 +13,14 @@ from fuselt._problem.views import VECTOR_BYTES, alignment_of
 
 _TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (64, 32), (32, 32))
 _FEW_RESULTS = 16
-# cuBLAS runs a short dot in one block, and splits a middling one badly in most types.
+# cuBLAS runs a dot product under the first length in one block. Up to the second, it uses a split-K
+# that is slow in most types.
 _SHORT_DOT, _LONG_DOT = 1 << 11, 1 << 16
-# Narrow loads, and not the tensor cores, bound an unaligned kernel. So its counts take this rate,
-# in bytes of K for each clock, on any GPU.
+# An unaligned kernel is bound by its narrow loads, and not by the tensor cores. So on any GPU its
+# arithmetic is counted at this fixed rate: the tile's M x N x bytes of K, for each SM and clock.
 _NARROW_LOAD_RATE = 4096
 _STAGE_BYTES = 128  # of K, in one step of a kernel's main loop
-# Rough clocks, which only serve to guess the tile and the split of K that the heuristic would pick.
+# These rough costs are not fitted. They only predict the tile and split-K that the heuristic picks.
 _STEP_CLOCKS, _SPLIT_K_CLOCKS, _LOADED_BYTES_PER_CLOCK = 200, 3000, 48
 
 
@@ -58,7 +59,7 @@ def _alignment(layout: Layout) -> int:
 
 
 def likely_loses_nan(gemm: Gemm) -> bool:
-    """Guess a trial's verdict: the kernels for unaligned half types lose NaN in their ReLU."""
+    """Predict that the epilogue's test will fail: unaligned half kernels lose NaN in ReLU."""
     is_unaligned = min(map(_alignment, (gemm.a, gemm.b, gemm.d))) < VECTOR_BYTES
     return is_unaligned and gemm.a.dtype in HALVES and bool(gemm.epilogue & lt.Epilogue.RELU)
 
@@ -70,10 +71,10 @@ def gemm_work(target: Target, gemm: Gemm) -> Work:
     rate = peak_rate = target.products_per_clock(dtype, as_tf32=is_tf32)
     alignment = min(map(_alignment, (gemm.a, gemm.b, gemm.d)))
     is_unaligned, is_vector = alignment < VECTOR_BYTES, min(m, n) == 1
-    label = "tf32" if is_tf32 else type_label(dtype)
+    label = "tf32" if is_tf32 and dtype == FLOAT32 else type_label(dtype) + " tf32" * is_tf32
     if is_vector:
         label += " vector"
-    elif is_unaligned and (dtype in HALVES or is_tf32):
+    elif is_unaligned and (dtype in HALVES or label == "tf32"):
         label += " odd" if alignment == dtype.itemsize else " unaligned"
         rate = _NARROW_LOAD_RATE / dtype.itemsize
 

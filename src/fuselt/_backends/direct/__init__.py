@@ -84,13 +84,13 @@ class Direct(Backend[Problem]):
     def declines(self, context: Context, problem: Problem) -> str | None:
         dtype = problem.dtype
         if context.options.batch_invariant:
-            return "sums in an order that depends on the row count"
+            return "accumulates in an order that depends on the row count"
         if not problem.a.dtype == problem.b.dtype == dtype or dtype not in (*REALS, *COMPLEXES):
             return "takes two matrices of one floating type"
         if sum_type(context.options, problem) != problem.accumulator:
-            return "has no float16 sums"
+            return "cannot accumulate in float16"
         if "saved_signs" in problem.epilogue:
-            return "cannot gather signs into bytes"
+            return "cannot pack the signs that ReLU's backward pass needs into bits"
         # A reduction is cut into bands of rows, so only one row has to fit a launch.
         elements = upper(problem.n) if problem.epilogue.reduction else problem.out.max_elements
         if elements > _MOST_ELEMENTS:

@@ -35,16 +35,16 @@ class Skinny(Backend[Problem]):
     def declines(self, context: Context, problem: Problem) -> str | None:
         dtype = problem.dtype
         if context.options.batch_invariant:
-            return "sums in an order that depends on the row count"
+            return "accumulates in an order that depends on the row count"
         if not problem.a.dtype == problem.b.dtype == dtype or dtype not in REALS:
             return "takes two matrices of one real type"
         if (
             problem.out.dtype in COMPLEXES
             or sum_type(context.options, problem) != problem.accumulator
         ):
-            return "has no complex results and no float16 sums"
+            return "cannot write complex results or accumulate in float16"
         if "saved_signs" in problem.epilogue:
-            return "cannot gather signs into bytes"
+            return "cannot pack the signs that ReLU's backward pass needs into bits"
         if dtype in HALVES and context.target.capability < (8, 0):
             return "needs compute capability 8.0 for half types"
         return (

@@ -19,7 +19,7 @@ _SHARED_BYTES = 32 << 10
 
 
 def _tiling(problem: Problem) -> tuple[int, int, int]:
-    """Return K in steps of 32, a block's columns in groups of 32, and the blocks along N."""
+    """Count the 32-element steps of K, a block's groups of 32 columns, and the blocks along N."""
     _, n, k = problem.max_mnk
     k_steps = ceil_div(k, 32)
     groups = _SHARED_BYTES // (32 * 32 * k_steps * problem.dtype.itemsize)
