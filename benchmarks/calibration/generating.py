@@ -86,9 +86,8 @@ def float32_product(random: Random) -> Sample:
     m, k, n = _size(random, 8, 1 << 16, 4), *(_size(random, 32, 8192, 4) for _ in "kn")
     dtype, orders = random.choice(["float32"] * 5 + ["complex64"]), [_dense, _dense, _transposed]
     a, b = random.choice(orders)(m, k), random.choice([_dense, _transposed])(k, n)
-    extra = {"fp32_precision": "bf16x3"} if random.random() < 0.3 else {}
-    if dtype == "complex64" and extra and m % 8:
-        extra = {"fp32_precision": "tf32"}
+    coarse = "tf32" if dtype == "complex64" else "bf16x3"  # `any_layer` has float32 under TF32
+    extra = {"fp32_precision": coarse} if random.random() < 0.3 else {}
     return Sample("float32 products", dtype, {"a": a, "b": b}, None, extra)
 
 
