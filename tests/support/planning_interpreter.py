@@ -404,6 +404,8 @@ class _Kernel(CodeKernels):
         """Each group's stage gets its 8 by 32 values as float32, in place of their parts."""
         p, k, e = self.p, self.k, self.extent
         assert self.step.shape.grid[0] * self.step.shape.block[1] >= p.groups * p.steps
+        blocks = np.prod(self.step.shape.grid)
+        self.machine.array(p.unsafe, (blocks,), (1,), np.uint8, writes=True)[...] = 0
         branches, batch = p.groups // p.branch_groups, e.batch_shape
         b = self._view(p.b, k.Source, branches * e.rows).reshape(*batch, branches, e.rows, -1)
         if k.IS_COMPLEX:
@@ -422,6 +424,8 @@ class _Kernel(CodeKernels):
         b = stages.swapaxes(-3, -2).reshape(
             *batch, -1, 8 * self.p.branch_groups, stages.shape[-3] * 32
         )
+        assert self.p.unsafe % 16 == self.p.unsafe_bytes % 16 == 0
+        assert not self.machine.array(self.p.unsafe, (self.p.unsafe_bytes,), (1,), np.uint8).any()
         assert not b[..., k:].any(), "the padding is not zero"
         return b[..., : self.extent.columns, :k].reshape(*batch, self.z_columns, k)
 

@@ -122,7 +122,7 @@ def _schedule_of(config: HopperConfig) -> Schedule:
 
 
 def _emit_whole(builder: Builder, problem: Problem, job: Job, schedule: Schedule) -> None:
-    b_parts = presplit(builder, problem, job, schedule) if schedule.presplits else None
-    problem = with_addressable_matrices(builder, problem, reads_b=b_parts is None)
+    split = presplit(builder, problem, job, schedule) if schedule.presplits else None
+    problem = with_addressable_matrices(builder, problem, reads_b=split is None)
     with as_real(builder, problem) as real:
-        add_launch(builder, real, job, schedule, b_parts)
+        add_launch(builder, real, job, schedule, split)

@@ -41,9 +41,10 @@ __forceinline__ void start_part_products(Sums& sums, Parts (&a)[WGMMA_STEPS], u3
 }
 
 // The main loop for the warp's 16 rows of a tile, which start at row `top`. `turn` is the number of
-// the block's tiles that come before this one.
+// the block's tiles that come before this one, and `b_may_overflow` is from `may_b_overflow`.
 template <class Sums>
-__forceinline__ void multiply_float32(int steps, int turn, int top, Sums& totals) {
+__forceinline__ void multiply_float32(int steps, int turn, int top, bool b_may_overflow,
+                                                 Sums& totals) {
   Ring ring(u64(turn) * steps);
   PartRing part_ring(u64(turn) * steps);
   Sums sums;
@@ -56,14 +57,20 @@ __forceinline__ void multiply_float32(int steps, int turn, int top, Sums& totals
     Parts a[WGMMA_STEPS];
 #pragma unroll
     for (int i = 0; i < WGMMA_STEPS; ++i) a[i] = split_a(tile_a, top, i);
+    // Testing the operands now is faster than testing the sums later. But nothing tests a `b` that
+    // the splitter has split, and then the sums are always tested.
+    bool a_may_overflow = IS_EXACT && IS_PRESPLIT && may_a_overflow(a);
+    if (__builtin_expect(a_may_overflow, false)) spread_nan(tile_a, top, totals);
     if constexpr (!IS_PRESPLIT) part_ring.wait_until_full();
     u32 b = IS_PRESPLIT ? ring.stage_address() + A_BYTES : part_ring.stage_address();
     start_part_products(sums, a, b, step % RUN_STAGES > 0);
     wait_for_sums(sums);
     if constexpr (!IS_PRESPLIT) part_ring.release();
-    if constexpr (IS_EXACT) {
-      if (__builtin_expect(may_be_non_finite(sums), false))
+    if (IS_EXACT && (a_may_overflow || b_may_overflow)) {
+      if (__builtin_expect(may_be_non_finite(sums), false)) {
+        if constexpr (!IS_PRESPLIT) spread_nan(tile_a, top, totals);
         redo_non_finite(tile_a, {ring.stage_offset() + A_BYTES}, top, sums, totals);
+      }
       __syncwarp();
     }
     ring.release_in_cluster();

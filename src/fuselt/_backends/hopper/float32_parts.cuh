@@ -11,6 +11,8 @@
 
 constexpr bool IS_EXACT = PARTS == 3;
 constexpr float PART_SCALE = IS_EXACT ? 0x1p16f : 1;
+// A stage's sum cannot overflow if the scaled values are under this in `b`, and under 2^64 in `a`.
+constexpr float SAFE_SCALED_B = 0x1p58f;
 constexpr int STAGE_K = 32, WGMMA_K = 16, WGMMA_STEPS = STAGE_K / WGMMA_K;
 
 // The parts of `b` are stored as wgmma's unswizzled core matrices, of 8 rows by 8 elements of K. A

@@ -8,6 +8,30 @@
 
 constexpr float LARGEST_FLOAT = 0x1.fffffep127f;
 
+// Return true unless presplit.cu has found that all of `b` is safe from overflow.
+__forceinline__ bool may_b_overflow(const Arguments& p) {
+  if (!IS_PRESPLIT || !IS_EXACT) return true;
+  u32 flags = 0;
+#pragma unroll 4
+  for (int i = lane(); i < int(p.unsafe_bytes) / 16; i += 32) {
+    uint4 words = reinterpret_cast<const uint4*>(p.unsafe)[i];
+    flags |= words.x | words.y | words.z | words.w;
+  }
+  return __any_sync(~0u, flags);
+}
+
+// Return true if the warp's high parts of `a` hold a NaN, or a value whose square overflows. This
+// takes a third of the instructions that testing the sums does.
+__forceinline__ bool may_a_overflow(const Parts (&a)[WGMMA_STEPS]) {
+  u32 squares = 0;
+#pragma unroll
+  for (const Parts& parts : a)
+#pragma unroll
+    for (u32 pair : parts.of[0].at) asm("fma.rn.bf16x2 %0, %1, %1, %0;" : "+r"(squares) : "r"(pair));
+  asm("sub.bf16x2 %0, %0, %0;" : "+r"(squares));  // this is zero only if both are finite
+  return __any_sync(~0u, squares);
+}
+
 // Return true if any of the sums is not finite, and also for some that are merely large. This tests
 // two of them with each instruction.
 template <int N>
@@ -19,9 +43,10 @@ __forceinline__ bool may_be_non_finite(const float (&sums)[N]) {
 }
 
 // Make every total NaN in each of the lane's two rows that has a NaN in this stage of `a`. Data
-// with missing values then needs no sums at all.
+// with missing values then needs no sums at all. `top` is the warp's first row.
 template <int N>
-__forceinline__ void spread_nan(TileA a, int row, float (&totals)[N]) {
+__forceinline__ void spread_nan(TileA a, int top, float (&totals)[N]) {
+  int row = top + lane() / 4;
   bool has_nan[2] = {};
 #pragma unroll 1
   for (int k = 0; k < STAGE_K; k += 8)
@@ -40,7 +65,6 @@ template <int N>
 __forceinline__ void redo_non_finite(TileA a, TileB b, int top, float (&sums)[N],
                                      float (&totals)[N]) {
   int row = top + lane() / 4;
-  spread_nan(a, row, totals);
 #pragma unroll
   for (int first = 0; first < N; first += 4) {  // two rows by two columns
     auto is_due = [&](int i) {                  // a total that is already NaN cannot change

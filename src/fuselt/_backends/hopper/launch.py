@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fuselt._backends.hopper.job import Job, Schedule
 from fuselt._backends.hopper.operands import addends, tma_outputs
+from fuselt._backends.hopper.presplit import Presplit
 from fuselt._backends.hopper.tiles import GROUP_ROWS, PATCH_ROWS, SharedMemory, Tile, group_bytes
 from fuselt._backends.hopper.work import work_of
 from fuselt._dtypes import BFLOAT16, FLOAT32
@@ -19,6 +20,7 @@ from fuselt._plan.steps import LaunchShape
 from fuselt._problem.epilogue import role_of
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import round_up, upper
+from fuselt._problem.variables import NULL
 from fuselt._problem.views import View
 
 _PLACES: dict[bool, Place] = {True: "k-major", False: "mn-major"}
@@ -43,24 +45,24 @@ def _patch_columns(problem: Problem, job: Job, tile: Tile) -> int:
 
 
 def add_launch(
-    builder: Builder, problem: Problem, job: Job, schedule: Schedule, b_parts: View | None
+    builder: Builder, problem: Problem, job: Job, schedule: Schedule, presplit: Presplit | None
 ) -> None:
     """Add the kernel, and for split-K or a reduction the launch that merges its results.
 
-    If the schedule presplits, the kernel reads `b_parts` in place of `b`.
+    If the schedule presplits, the kernel reads `presplit` in place of `b`.
     """
     builder.note(f"takes {schedule}")
     if job.parts > 1:
         builder.note(f"float32 runs as {_PRODUCTS[job.parts]} bfloat16 products")
     if schedule.splits > 1:
         with summed_in_parts(builder, problem, schedule.splits) as partial:
-            _add_kernel(builder, partial, job, schedule, b_parts, None)
+            _add_kernel(builder, partial, job, schedule, presplit, None)
     elif problem.epilogue.reduction:
         width = job.span_tiles(schedule.tile) * schedule.tile.n // job.branches
         with reduced_in_groups(builder, problem.epilogue, width) as groups:
-            _add_kernel(builder, problem, job, schedule, b_parts, groups)
+            _add_kernel(builder, problem, job, schedule, presplit, groups)
     else:
-        _add_kernel(builder, problem, job, schedule, b_parts, None)
+        _add_kernel(builder, problem, job, schedule, presplit, None)
 
 
 def _wgmma_source(problem: Problem, job: Job, tile: Tile) -> str:
@@ -75,7 +77,7 @@ def _add_kernel(
     problem: Problem,
     whole: Job,
     schedule: Schedule,
-    b_parts: View | None,
+    presplit: Presplit | None,
     groups: Groups | None,
 ) -> None:
     (tile, cluster, splits, presplits), job = schedule, whole.under(schedule)
@@ -87,9 +89,10 @@ def _add_kernel(
     a_rows = min(tile.m, round_up(job.m, 8)) if a_is_k_major and job.parts == 1 else tile.m
     b_copies = max(cluster, job.branches) if b_is_k_major else cluster
     a_map = _matrix_map(problem.a, job, a_rows, is_k_major=a_is_k_major, copies=1)
-    if b_parts is None:
+    if presplit is None:
         b_map = _matrix_map(problem.b, job, tile.n, is_k_major=b_is_k_major, copies=b_copies)
     else:
+        b_parts = presplit.parts
         box = (tile.n // GROUP_ROWS // b_copies, group_bytes(job.parts) // b_parts.dtype.itemsize)
         b_map = TensorMap.of_matrices(
             b_parts.broadcast((*problem.batch_shape, *b_parts.shape[-2:])), box, swizzles=False
@@ -142,7 +145,9 @@ def _add_kernel(
             "stores": stores or (b_map,),  # C has no empty arrays, so pass an unused map
             "k": job.k_bytes // problem.dtype.itemsize if splits > 1 else problem.k,
             "stage_bytes": a_rows * SWIZZLE_BYTES + memory.b_bytes,
-            "branch_groups": upper(b_parts.shape[-2]) // job.branches if b_parts else 0,
+            "branch_groups": upper(presplit.parts.shape[-2]) // job.branches if presplit else 0,
+            "unsafe": presplit.unsafe.address if presplit else NULL,
+            "unsafe_bytes": presplit.unsafe.max_bytes if presplit else 0,
             "keeps_tiles_apart": int(reads_out or groups is not None),
             "span_columns": groups.width if groups else 0,
             "band_height": job.band_height(tile),

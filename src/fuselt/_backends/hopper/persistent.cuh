@@ -143,12 +143,15 @@ __forceinline__ void multiply_by_stage(int steps, int turn, bool is_last, int fi
 
 // Whether the warpgroups take alternate spans. With SWEEPS, both work on every span instead.
 constexpr bool ALTERNATES_SPANS = PINGPONG && !SWEEPS;
+// Whether the main loop leaves registers for the epilogue's inputs. The widest float32 tile does not.
+constexpr bool HOLDS_INPUTS = !HAS_PARTS || TILE_N <= 160;
 
 __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Tile first, int warp) {
   int warpgroup = warp / 4, first_slab = PINGPONG ? 0 : warpgroup * SLABS;
   int span = ALTERNATES_SPANS ? warpgroup : 0, turn = PINGPONG ? warpgroup : 0;
   TileEpilogue epilogue(warp);
   wait_for_previous_kernel();
+  bool b_may_overflow = may_b_overflow(p);
   for (; scheduler.has_span(span); first = scheduler.first_tile(span += 1 + ALTERNATES_SPANS)) {
     int down = warpgroup % SPAN_HEIGHT, across = scheduler.tiles_across(p, first);
     first.row += down * TILE_M + first_slab * SLAB + warp % 4 * PATCH_ROWS;
@@ -156,13 +159,16 @@ __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Til
     for (int i = 0; i < across; ++i, turn += 1 + PINGPONG) {
       Tile tile = first.moved(0, i);
       bool is_last = down == SPAN_HEIGHT - 1 && i == across - 1 && !scheduler.has_span(span + 1);
-      HeldInputs held = prefetch_epilogue(p, tile);
+      HeldInputs held;
+      if constexpr (HOLDS_INPUTS) held = prefetch_epilogue(p, tile);
       Accumulators sums;
       epilogue.prepare(sums);
       int steps = tile_steps(p), before = SWEEPS ? turn : span;
-      if constexpr (HAS_PARTS) multiply_float32(steps, before, warp * PATCH_ROWS, sums[0]);
+      if constexpr (HAS_PARTS)
+        multiply_float32(steps, before, warp * PATCH_ROWS, b_may_overflow, sums[0]);
       else if constexpr (SUMS_BY_STAGE) multiply_by_stage(steps, before, is_last, first_slab, sums);
       else multiply(steps, before, is_last, first_slab, sums);
+      if constexpr (!HOLDS_INPUTS) held = prefetch_epilogue(p, tile);
       epilogue.apply(p, tile, held, sums);
     }
     epilogue.end_span(p, first);

@@ -3,6 +3,9 @@
 // stage, and whatever lies outside `b` becomes zero. With a gated activation, each of the two
 // halves of N starts a new group.
 //
+// Each block also writes one byte of `p.unsafe`, which is set if it has seen a value that could make
+// a sum non-finite. The product can then skip most of its checks for such sums.
+//
 // A complex `b` is split as the real matrix of twice its size in which each element u + iv has
 // become [[u, -v], [v, u]]; see complex.py.
 //
@@ -37,12 +40,16 @@ KERNEL(Arguments p) {
   u32 step = p.goes_down ? warp / groups : warp % steps;
   int row = threadIdx.x % 8, k = threadIdx.x / 8 * 8, branch = group >= p.branch_groups;
   wait_for_previous_kernel();
-  if (group >= groups || step >= steps) return;
-  for (i64 batch = blockIdx.y; batch < p.extent.batches; batch += gridDim.y) {
+  bool exists = group < groups && step < steps, is_unsafe = false;
+  for (i64 batch = blockIdx.y; exists && batch < p.extent.batches; batch += gridDim.y) {
     int top = (group - branch * p.branch_groups) * 8;
     Eight values = load(p, batch, branch, top + row, i64(step) * STAGE_K + k);
     Parts parts = Parts::of_b(values);
     if constexpr (IS_EXACT) parts.keep_unsplittable(values);
     parts.store(row_start(p.parts, Row(p.extent, batch, group)) + i64(step) * GROUP_BYTES, row, k);
+#pragma unroll
+    for (float value : values.at) is_unsafe |= !(fabsf(value) < SAFE_SCALED_B / PART_SCALE);
   }
+  is_unsafe = __syncthreads_or(is_unsafe);
+  if (threadIdx.x + threadIdx.y == 0) p.unsafe[blockIdx.y * gridDim.x + blockIdx.x] = is_unsafe;
 }
