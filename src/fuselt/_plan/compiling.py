@@ -17,14 +17,18 @@ MAX_TILES_PER_LAYER = 5  # that all the row counts of one layer share
 TYPICAL_ROWS = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192, 65536)
 
 # What a kernel must save on each call, in microseconds, to be worth compiling.
-_COMPILING_US = {Reuse.WIDE: 0.0, Reuse.STEADY: 0.15, Reuse.RARE: 1.5}
+_COMPILING_US = {Reuse.WIDE: 0.0, Reuse.STEADY: 0.15, Reuse.RARE: 1.0}
+# It must also save this share of the call's time. Without that, every tile would be compiled for the
+# few sizes at which it wins by a hair.
+_COMPILING_SHARE = {Reuse.WIDE: 0.04, Reuse.STEADY: 0.04, Reuse.RARE: 0.15}
 # Each launch also costs the host a few microseconds, unless a graph or a busy GPU hides that.
 _LAUNCHING_US = 0.75
 
 
 def cost_us(target: Target, work: Work) -> float:
     """Return what the chooser minimises: the launch's time, and its share of the host's work."""
-    return estimate_us(target, work) + _LAUNCHING_US + _COMPILING_US[work.reuse]
+    share = _COMPILING_SHARE[work.reuse] if work.is_ours else 0
+    return estimate_us(target, work) * (1 + share) + _LAUNCHING_US + _COMPILING_US[work.reuse]
 
 
 def best_few(times: Array) -> list[int]:

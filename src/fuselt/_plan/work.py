@@ -111,11 +111,12 @@ def product_work(
         is_ours=True,
         # cuBLASLt cannot reduce rows, so there it does not get the benefit of this doubt.
         worst_efficiency=1 if problem.epilogue.reduction else efficiency,
-        reuse=_reuse_of(problem) if is_specialised else Reuse.WIDE,
+        reuse=reuse_of(problem) if is_specialised else Reuse.WIDE,
     )
 
 
-def _reuse_of(problem: Problem) -> Reuse:
+def reuse_of(problem: Problem) -> Reuse:
+    """Return the likely reuse of a kernel that is compiled for the details of `problem`."""
     is_aligned = _has_aligned_lines(problem.a) and _has_aligned_lines(problem.b)
     return Reuse.STEADY if is_aligned else Reuse.RARE
 

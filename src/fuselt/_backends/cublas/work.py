@@ -12,7 +12,7 @@ from fuselt._problem.sizes import ceil_div, upper
 from fuselt._problem.views import VECTOR_BYTES, alignment_of
 
 _TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (64, 32), (32, 32))
-_FEW_RESULTS = 16
+_FEW_RESULTS, _NARROW, _LARGE_TILE = 16, 32, 128
 # cuBLAS runs a dot product under the first length in one block. Up to the second, it uses a split-K
 # that is slow in most types.
 _SHORT_DOT, _LONG_DOT = 1 << 11, 1 << 16
@@ -72,8 +72,9 @@ def gemm_work(target: Target, gemm: Gemm) -> Work:
     alignment = min(map(_alignment, (gemm.a, gemm.b, gemm.d)))
     is_unaligned, is_vector = alignment < VECTOR_BYTES, min(m, n) == 1
     label = "tf32" if is_tf32 and dtype == FLOAT32 else type_label(dtype) + " tf32" * is_tf32
+    is_k_major = gemm.transa if m > n else not gemm.transb  # of the larger matrix
     if is_vector:
-        label += " vector"
+        label += " vector" if is_k_major else " MN-major vector"
     elif is_unaligned and (dtype in HALVES or label == "tf32"):
         label += " odd" if alignment == dtype.itemsize else " unaligned"
         rate = _NARROW_LOAD_RATE / dtype.itemsize
@@ -82,10 +83,11 @@ def gemm_work(target: Target, gemm: Gemm) -> Work:
     arithmetic = batches * m * n * k / rate / target.sm_count
     tiled_arithmetic = waves * steps * tile_m * tile_n * _STAGE_BYTES / dtype.itemsize / rate
     results = batches * m * n / target.sm_count
+    # The kernels for unaligned matrices and for epilogues have few tiles, and those may be large.
+    large_tiles = batches * ceil_div(m, _LARGE_TILE) * ceil_div(n, _LARGE_TILE) / target.sm_count
     has_epilogue = gemm.epilogue != lt.Epilogue.DEFAULT
     has_activation = bool(gemm.epilogue & (lt.Epilogue.RELU | lt.Epilogue.GELU))
     a, b, d = (_size(layout, batches) for layout in (gemm.a, gemm.b, gemm.d))
-    is_k_major = gemm.transa if m > n else not gemm.transb  # of the larger matrix
     serial = {
         "launch": 1,
         "batched": batches > 1,
@@ -109,6 +111,9 @@ def gemm_work(target: Target, gemm: Gemm) -> Work:
         "GELU results": results * bool(gemm.epilogue & lt.Epilogue.GELU),
         "unaligned results": results * (_alignment(gemm.d) < VECTOR_BYTES),
         "tiled results": waves * tile_m * tile_n,
+        "narrow tiles": large_tiles * (min(m, n) <= _NARROW),
+        "narrow tiles under an epilogue": large_tiles * (min(m, n) <= _NARROW) * has_epilogue,
+        "large tiles of a short K": large_tiles * (k <= _NARROW),
     }
     compute = {
         "arithmetic": arithmetic,
@@ -131,6 +136,8 @@ def gemm_work(target: Target, gemm: Gemm) -> Work:
         unaligned_bytes=(a + b) * is_unaligned,
         unaligned_result_bytes=d * (_alignment(gemm.d) < VECTOR_BYTES),
         result_bytes=d,
+        bytes_of_few_results=(a + b) * (max(m, n) <= 2 * _NARROW),
+        bytes_of_a_few_rows=(a + b) * (min(m, n) <= _FEW_RESULTS // 2),
         bytes_not_k_major=(a + b) * (not is_k_major),
     )
     least_clocks = arithmetic * rate / peak_rate

@@ -26,7 +26,6 @@ from fuselt._rewrites.reducing import is_too_much_for_passes
 _MOST_ELEMENTS = 2**31 - THREADS  # of one launch, whose tiles the kernels count in 32 bits
 _MOST_SHORT_SIDE = 256  # past this, direct.cu loads the same elements far too often
 _MOST_SINGLE_ROWS = 64
-_LONG_SIDE = 8192  # from here on, one or two waves of blocks may load the SMs unevenly
 _BRIEF_US = 10.0  # the grids cannot shrink, so under `sm_carveout` only brief kernels may run
 
 
@@ -36,17 +35,10 @@ class DirectConfig(NamedTuple):
     tile: str | None = None
     by_rows: bool = False
     is_general: bool = False
-    splits_more: bool = False
 
 
 def _tiling(context: Context, problem: Problem, config: DirectConfig) -> Tiling:
-    return tiling_of(
-        context,
-        problem,
-        by_rows=config.by_rows,
-        is_general=config.is_general,
-        splits_more=config.splits_more,
-    )
+    return tiling_of(context, problem, by_rows=config.by_rows, is_general=config.is_general)
 
 
 def _candidates(context: Context, problem: Problem) -> Iterator[Candidate]:
@@ -62,8 +54,6 @@ def _candidates(context: Context, problem: Problem) -> Iterator[Candidate]:
         configs = [DirectConfig(is_general=True), DirectConfig()]
         if 1 < upper(problem.m) <= _MOST_SINGLE_ROWS:
             configs += [DirectConfig(by_rows=True)]
-        if max(problem.max_mnk[:2]) >= _LONG_SIDE:
-            configs += [config._replace(splits_more=True) for config in configs]
         distinct: dict[Tiling, DirectConfig] = {}
         for config in configs:
             distinct.setdefault(_tiling(context, problem, config), config)

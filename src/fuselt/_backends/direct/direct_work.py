@@ -1,10 +1,11 @@
 """What direct.cu does under one tiling."""
 
+from fuselt._backends.direct.tiles import has_many_alignments
 from fuselt._backends.direct.tiling import LINE_BYTES, SECTOR_BYTES, Panel, Tiling
 from fuselt._dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
 from fuselt._plan.kernels import THREADS
 from fuselt._plan.target import Target
-from fuselt._plan.work import Work, activation_instructions, product_work, type_label
+from fuselt._plan.work import Reuse, Work, activation_instructions, product_work, type_label
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, upper
 from fuselt._problem.views import VECTOR_BYTES, View
@@ -105,7 +106,7 @@ def direct_work(target: Target, problem: Problem, tiling: Tiling) -> Work:
     }
     l2 = {"fetched bytes": blocks_per_sm * block_rows * k * problem.dtype.itemsize / tiling.parts}
     kernel = f"direct {type_label(problem.dtype)}"
-    return product_work(
+    work = product_work(
         target,
         problem,
         kernel,
@@ -116,3 +117,5 @@ def direct_work(target: Target, problem: Problem, tiling: Tiling) -> Work:
         l2,
         is_specialised=not tiling.is_general,
     )
+    is_rare = has_many_alignments(problem) and upper(problem.m) > 1 and not tiling.is_general
+    return work._replace(reuse=Reuse.RARE) if is_rare else work

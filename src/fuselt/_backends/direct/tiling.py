@@ -91,17 +91,10 @@ def _sides(context: Context, problem: Problem, elements: int, few: int, down: in
 
 
 def _splits(
-    context: Context,
-    items: int,
-    loads: int,
-    load_bytes: int,
-    unroll: int,
-    *,
-    along_k: bool,
-    splits_more: bool,
+    context: Context, items: int, loads: int, load_bytes: int, unroll: int, *, along_k: bool
 ) -> tuple[int, int, int]:
     """Split K over lanes, warps and blocks: just enough to fill the GPU and coalesce loads."""
-    wanted = (1 + splits_more) * _THREADS_PER_SM * context.target.sm_count // items
+    wanted = _THREADS_PER_SM * context.target.sm_count // items
     if along_k:
         least, most = min(LINE_BYTES // load_bytes, 32, floor_power(loads // 2)), THREADS
     else:
@@ -115,18 +108,12 @@ def _splits(
 
 
 def tiling_of(
-    context: Context,
-    problem: Problem,
-    *,
-    by_rows: bool = False,
-    is_general: bool = False,
-    splits_more: bool = False,
+    context: Context, problem: Problem, *, by_rows: bool = False, is_general: bool = False
 ) -> Tiling:
     """Choose each thread's tile, and how K is split.
 
     With `by_rows`, use the M = 1 tiling for every row. With `is_general`, use one of a few square
-    tiles that load single elements, so that one kernel serves any alignment. With
-    `splits_more`, split K for twice the usual number of threads.
+    tiles that load single elements, so that one kernel serves any alignment.
     """
     (m, _, k), columns, itemsize = problem.max_mnk, problem.out.shape[-1], problem.dtype.itemsize
     n = upper(columns)
@@ -158,9 +145,7 @@ def tiling_of(
     splits = (1, 1, 1)
     if may_split(context.options) and k * itemsize > _SHORT_K_BYTES:
         load_bytes = itemsize * (depth if along_k else 1)
-        splits = _splits(
-            context, items, loads, load_bytes, unroll, along_k=along_k, splits_more=splits_more
-        )
+        splits = _splits(context, items, loads, load_bytes, unroll, along_k=along_k)
     # Neighbouring tiles share the tall matrix's rows if the lanes run along K. Otherwise they take
     # neighbouring rows, so that the warp's loads coalesce.
     goes_down = not tall_is_a and splits[0] > 1 if along_k else tall_is_a

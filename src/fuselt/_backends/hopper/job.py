@@ -24,7 +24,7 @@ from fuselt._plan.builder import Context
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.precision import may_split
 from fuselt._plan.target import Target
-from fuselt._plan.work import COLD_ROWS
+from fuselt._plan.work import COLD_ROWS, Reuse, reuse_of
 from fuselt._problem.activations import GELU
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, divisor, round_up, upper
@@ -74,6 +74,7 @@ class Job(NamedTuple):
     batches: int
     may_split: bool  # K may be split between blocks
     has_cold_weight: bool  # see `COLD_ROWS`
+    has_ragged_sizes: bool  # so other calls are expected to differ in every size
     is_layer: bool  # other calls are expected to differ only in M
     branches: int  # 2 for a gated activation, which combines the two halves of N, and otherwise 1
     a_straddles: bool  # the rows of `a` are not aligned to L2's 128-byte lines
@@ -122,6 +123,7 @@ class Job(NamedTuple):
             and can_store_parts
             and not (reduces or problem.epilogue.is_scaled),
             has_cold_weight=m <= COLD_ROWS and not problem.batch_shape,
+            has_ragged_sizes=reuse_of(problem) is Reuse.RARE,
             is_layer=not (problem.batch_shape or problem.k_varies),
             branches=activation.branches,
             a_straddles=a_form.straddles,

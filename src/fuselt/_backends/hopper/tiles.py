@@ -44,7 +44,7 @@ PRESPLIT_TILES = [TILES[f"cooperative 128x{n}"] for n in (64, 96, 128, 160, 192)
 # In other types, ping-pong tiles of these sizes are always faster.
 FLOAT32_ONLY_TILES = {TILES[f"cooperative 128x{n}"] for n in (32, 64, 128)}
 
-# Batches of matrices, whose sizes change from call to call, prefer these tiles.
+# Products whose sizes change from call to call, such as batches of matrices, prefer these tiles.
 COMMON_TILES = [TILES[f"pingpong {size}"] for size in ("64x64", "64x128", "128x128")]
 COMMON_TILES += [TILES[f"cooperative {size}"] for size in ("128x64", "128x128")]
 

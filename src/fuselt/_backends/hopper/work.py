@@ -49,6 +49,7 @@ def _traffic(job: Job, schedule: Schedule) -> Traffic:
 
 def work_of(job: Job, schedule: Schedule) -> Work:
     """Count what the kernel does."""
+    sizes_vary = job.batches > 1 or (job.parts > 1 and job.has_ragged_sizes)
     job = job.under(schedule)
     (tile, cluster, _, presplits), tiles, blocks = (
         schedule,
@@ -136,7 +137,7 @@ def work_of(job: Job, schedule: Schedule) -> Work:
         _traffic(job, schedule),
         job.batches * job.m * job.n * job.k_bytes / rate / sm_count,
         is_ours=True,
-        reuse=Reuse.RARE if job.batches > 1 and tile not in COMMON_TILES else Reuse.WIDE,
+        reuse=Reuse.RARE if sizes_vary and tile not in COMMON_TILES else Reuse.WIDE,
     )
 
 
