@@ -18,8 +18,8 @@ TYPICAL_ROWS = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192,
 
 # What a kernel must save on each call, in microseconds, to be worth compiling.
 _COMPILING_US = {Reuse.WIDE: 0.0, Reuse.STEADY: 0.15, Reuse.RARE: 1.0}
-# It must also save this share of the call's time. Without that, every tile would be compiled for the
-# few sizes at which it wins by a hair.
+# It must also save this share of the call's time. Without that, every tile would be compiled for
+# the few sizes at which it wins by a hair.
 _COMPILING_SHARE = {Reuse.WIDE: 0.04, Reuse.STEADY: 0.04, Reuse.RARE: 0.15}
 # Each launch also costs the host a few microseconds, unless a graph or a busy GPU hides that.
 _LAUNCHING_US = 0.75
