@@ -5,7 +5,7 @@ import re
 import pytest
 
 from fuselt._backends.hopper import HopperConfig
-from fuselt._backends.hopper.tiles import TILES
+from fuselt._backends.hopper.tiles import FLOAT32_ONLY_TILES, FLOAT32_TILES, PRESPLIT_TILES, TILES
 from fuselt._operations.reduction import MatmulReduce
 from fuselt._operations.training import Forward
 from fuselt._problem.activations import ACTIVATIONS, IDENTITY
@@ -54,7 +54,7 @@ VARIANTS = {
 }
 
 
-@each("tile", TILES)
+@each("tile", [name for name, tile in TILES.items() if tile not in FLOAT32_ONLY_TILES])
 def test_each_tile(tile):
     plan = plan_linear(*SIZE, bfloat16, activation="gelu", choose={"hopper": HopperConfig(tile)})
     assert f"takes {tile} tiles" in plan.reasons
@@ -68,6 +68,28 @@ def test_each_variant_on_the_largest_tile_that_it_can_take(variant, is_pingpong)
     tiles.sort(key=lambda tile: tile.accumulators, reverse=True)
     plans = ((t, VARIANTS[variant](choose={"hopper": HopperConfig(str(t))})) for t in tiles)
     plan = next(plan for tile, plan in plans if f"takes {tile} tiles" in plan.reasons)
+    assert complaints(log_of(kernel_of(plan))) == []
+
+
+BY_COLUMNS = {
+    "x": array(4096, 768, dtype=float32, strides=(1, 4096)),
+    "weight": array(3072, 768, dtype=float32, strides=(1, 3072)),
+}
+FLOAT32_VARIANTS = {
+    "plain": layer(*SIZE, float32, activation="relu"),
+    "bf16x3": layer(*SIZE, float32, activation="relu", fp32_precision="bf16x3"),
+    "transposed": layer(*SIZE, float32, activation="tanh", arrays=BY_COLUMNS),
+    "residual": layer(*SIZE, float32, arrays={"residual": array(4096, 3072, dtype=float32)}),
+    "odd": layer(4096, 768, 3071, float32),
+}
+
+
+@each("presplits", [False, True])
+@each("variant", FLOAT32_VARIANTS)
+def test_float32_on_its_widest_tile(variant, presplits):
+    tile = str((PRESPLIT_TILES if presplits else FLOAT32_TILES)[-1])
+    plan = FLOAT32_VARIANTS[variant](choose={"hopper": HopperConfig(tile, 1, 1, presplits)})
+    assert f"takes {tile} tiles" in plan.reasons
     assert complaints(log_of(kernel_of(plan))) == []
 
 
@@ -91,7 +113,7 @@ def test_a_gemv_spills_nothing_to_fit_four_blocks(rows):
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
-        ("CONSUMER_REGISTERS = 240", "CONSUMER_REGISTERS = 168", "bytes s|C75"),
+        ("? 208 : 240", "? 208 : 168", "bytes s|C75"),
         ("wait_for_products<1>();", "sums[0][0] += step;", "C7517"),
     ],
 )

@@ -15,7 +15,7 @@ def test_the_library_gets_no_huge_batch_of_tiny_matrices(dtype, sides):
 
 
 def test_a_large_short_sum_has_its_activation_fused_unless_multiprocessors_must_stay_free():
-    size = (16384, 32, 16384, float32)
+    size = (16384, 28, 16384, float32)  # too short a K for the tensor cores
     assert names(plan_linear(*size, activation="gelu")) == ["tiled"]
     assert plan_linear(*size, activation="gelu", sm_carveout=16).backend == "cublaslt"
 

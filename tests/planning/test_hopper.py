@@ -139,9 +139,11 @@ def test_batch_invariance_keeps_every_row_count_and_layout_on_it(size, dtype):
 def test_every_row_count_of_a_layer_shares_five_tiles_and_a_few_small_kernels(size, activation):
     plans = [plan_linear(rows, *size, activation=activation) for rows in ROW_COUNTS]
     kernels = {step.kernel for plan in plans for step in plan.steps if isinstance(step, KernelStep)}
-    tiles = [kernel for kernel in kernels if kernel.name == "hopper"]
+    tiles = [k for k in kernels if k.name == "hopper" and not dict(k.constants)["SPLITS_K"]]
     assert 1 <= len(tiles) <= 5
-    assert len(kernels) - len(tiles) <= 5
+    assert (
+        len(kernels) - len(tiles) <= 5
+    )  # split-K's kernels have no epilogue, so layers share them
 
 
 def test_a_sum_too_long_to_copy_a_row_of_is_left_to_the_library():

@@ -173,11 +173,14 @@ def test_the_scratch_of_a_large_reduction_is_bounded(target, dtype, size):
 @each("dtype", [float16, float32, float64])
 @each("target", ["ampere", "hopper"])
 def test_a_vast_reduction_stays_in_our_kernels(target, dtype):
-    """It has 2**38 elements. A band should hold 2**28 at the least, and takes two launches."""
+    """It has 2**38 elements. A band should hold 2**28 at the least, and takes two launches.
+
+    On Hopper, float32 takes a third to split the weight, but its bands are four times as large.
+    """
     plan = plan_reduce(1 << 19, 64, 1 << 19, dtype, "logsumexp", TARGETS[target])
     assert plan.scratch_bytes <= SCRATCH_BOUND
     assert len(plan.steps) <= 2 << 10
-    assert set(names(plan)) <= {"hopper_reduce", "tiled_reduce", "combine_partials"}
+    assert set(names(plan)) <= {"presplit", "hopper_reduce", "tiled_reduce", "combine_partials"}
 
 
 def test_k_means_in_half_precision_takes_two_launches_on_hopper():

@@ -20,7 +20,7 @@ from fuselt._backends.cublas.work import gemm_work
 from fuselt._plan.builder import Builder, CaptureError, Context
 from fuselt._plan.calibration import estimate_us
 
-_LEAST_US = 9.0
+_LEAST_US = 6.0
 _REMEMBERED_SIZES = 1024
 
 

@@ -11,6 +11,9 @@
 #include "float32_redo.cuh"
 
 constexpr int RUN_STAGES = IS_EXACT ? 1 : 16;
+// Whether a stage's sums are added while the next stage's `a` is split. An unbroken run of FMAs
+// stops the tensor cores, so mixing the two is up to 6% faster on an H100, except on narrow tiles.
+constexpr bool ADDS_LATE = IS_EXACT && TILE_N > 64;
 constexpr float UNSCALE = 1 / (PART_SCALE * PART_SCALE);
 
 __forceinline__ u64 part_descriptor(u32 stage, int part, int step) {
@@ -49,7 +52,11 @@ __forceinline__ void multiply_float32(int steps, int turn, int top, bool b_may_o
   PartRing part_ring(u64(turn) * steps);
   Sums sums;
 #pragma unroll
-  for (auto& total : totals) total = 0;
+  for (int i = 0; i < TILE_N / 2; ++i) sums[i] = totals[i] = 0;
+  auto add_sums = [&] {
+#pragma unroll
+    for (int i = 0; i < TILE_N / 2; ++i) totals[i] = fmaf(sums[i], UNSCALE, totals[i]);
+  };
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance(), part_ring.advance()) {
     ring.wait_until_full();
@@ -57,6 +64,7 @@ __forceinline__ void multiply_float32(int steps, int turn, int top, bool b_may_o
     Parts a[WGMMA_STEPS];
 #pragma unroll
     for (int i = 0; i < WGMMA_STEPS; ++i) a[i] = split_a(tile_a, top, i);
+    if constexpr (ADDS_LATE) add_sums(), pin(totals);
     // Testing the operands now is faster than testing the sums later. But nothing tests a `b` that
     // the splitter has split, and then the sums are always tested.
     bool a_may_overflow = IS_EXACT && IS_PRESPLIT && may_a_overflow(a);
@@ -74,8 +82,7 @@ __forceinline__ void multiply_float32(int steps, int turn, int top, bool b_may_o
       __syncwarp();
     }
     ring.release_in_cluster();
-    if ((step + 1) % RUN_STAGES == 0 || step + 1 == steps)
-#pragma unroll
-      for (int i = 0; i < TILE_N / 2; ++i) totals[i] = fmaf(sums[i], UNSCALE, totals[i]);
+    if (!ADDS_LATE && ((step + 1) % RUN_STAGES == 0 || step + 1 == steps)) add_sums();
   }
+  if constexpr (ADDS_LATE) add_sums();
 }
