@@ -54,7 +54,7 @@ def report(held_out: list[Timed]) -> None:
 
 def main() -> int:
     cli = argparse.ArgumentParser(description=__doc__)
-    cli.add_argument("--calls", type=int, default=4800, help="how many to fit")
+    cli.add_argument("--calls", type=int, default=5400, help="how many to fit")
     cli.add_argument("--refit", metavar="CAPABILITY", help="such as 9.0")
     arguments = cli.parse_args()
     if arguments.refit:

@@ -66,6 +66,22 @@ def half_layer(random: Random) -> Sample:
     return Sample("half layers", "float16", operands, activation, extra)
 
 
+def large_layer(random: Random) -> Sample:
+    """Return a layer that cuBLASLt can fuse, on which a few percent decide between the routes."""
+    m, k, n = _size(random, 512, 16384, 8), *(_size(random, 384, 8192, 128) for _ in "kn")
+    operands = {"x": _dense(m, k), "weight": _dense(n, k), "bias": _dense(n)}
+    activation = random.choice([None, None, "relu", "gelu_tanh"])
+    return Sample("large half layers", "float16", operands, activation, {})
+
+
+def decoding_layer(random: Random) -> Sample:
+    m = random.choice([1, _size(random, 2, 16), _size(random, 2, 128)])
+    k, n = (_size(random, 768, 16384, 128) for _ in "kn")
+    operands = {"x": _dense(m, k), "weight": _dense(n, k), "bias": _dense(n)}
+    dtype = random.choice(["float16", "float16", "float32"])
+    return Sample("decoding layers", dtype, operands, None, {})
+
+
 def any_layer(random: Random) -> Sample:
     multiple = random.choice([1, 1, 8, 64])
     m, k, n = _size(random, 1, 1 << 18), *(_size(random, 2, 8192, multiple) for _ in "kn")
@@ -117,7 +133,7 @@ def short_k(random: Random) -> Sample:
     m, k = _size(random, 4096, 1 << 19), _size(random, 2, random.choice([8, 64]))
     n, dtype = _size(random, 8, 1024, random.choice([1, 8, 32])), random.choice(calls.TYPES)
     operands = {"x": _dense(m, k), "weight": _dense(n, k), "bias": _dense(n)}
-    activation = random.choice([None, None, "gelu"])
+    activation = random.choice([None, "relu", "gelu"])
     return Sample("short K", dtype.replace("bfloat", "float"), operands, activation, {})
 
 
@@ -147,7 +163,9 @@ def quantized_layer(random: Random) -> Sample:
 
 
 SHARES: dict[Callable[[Random], Sample], int] = {
-    half_layer: 7,
+    half_layer: 6,
+    large_layer: 3,
+    decoding_layer: 2,
     any_layer: 5,
     any_product: 3,
     float32_product: 3,
@@ -156,7 +174,7 @@ SHARES: dict[Callable[[Random], Sample], int] = {
     short_k: 2,
     attention: 1,
     reduction: 1,
-    quantized_layer: 3,
+    quantized_layer: 4,
 }
 
 
@@ -170,10 +188,10 @@ def _is_moderate(sample: Sample) -> bool:
 
 def generate(count: int, seed: int) -> Iterator[Sample]:
     """Yield about `count` samples: some of the broad benchmark's kinds, and more of any size."""
-    for call in calls.generate(2 * count // 5, seed):
+    for call in calls.generate(count // 3, seed):
         yield from from_call(call)
     random = Random(seed)
-    for maker in random.choices(list(SHARES), list(SHARES.values()), k=3 * count // 5):
+    for maker in random.choices(list(SHARES), list(SHARES.values()), k=2 * count // 3):
         while not _is_moderate(sample := maker(random)):
             pass
         yield sample

@@ -230,7 +230,8 @@ def test_complex64_is_one_real_product(shrunk, scalars):
     with World(choice={"hopper": HopperConfig()}, shrunk=shrunk).interpreting() as plans:
         check_matmul(Backend("host"), a, b, bias=bias, **scalars)
     assert (names(plans[0]).count("presplit") > 1) == bool(shrunk)
-    assert ("apply_epilogue" in names(plans[0])) == bool(scalars)
+    if not shrunk:  # the pieces of a cut K are added by that kernel too
+        assert ("apply_epilogue" in names(plans[0])) == bool(scalars)
 
 
 def test_a_short_float32_sum_is_left_to_fma_unless_less_precision_is_allowed():

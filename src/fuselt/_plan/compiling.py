@@ -17,10 +17,10 @@ MAX_TILES_PER_LAYER = 5  # that all the row counts of one layer share
 TYPICAL_ROWS = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192, 65536)
 
 # What a kernel must save on each call, in microseconds, to be worth compiling.
-_COMPILING_US = {Reuse.WIDE: 0.0, Reuse.STEADY: 0.15, Reuse.RARE: 1.0}
-# It must also save this share of the call's time. Without that, every tile would be compiled for
-# the few sizes at which it wins by a hair.
-_COMPILING_SHARE = {Reuse.WIDE: 0.04, Reuse.STEADY: 0.04, Reuse.RARE: 0.15}
+_COMPILING_US = {Reuse.WIDE: 0.0, Reuse.STEADY: 0.15, Reuse.RARE: 1.5}
+# It must also save this share of the call's time. The lowest of many tiles' estimates is usually
+# too low, so without this a tile would be compiled for sizes at which it only ties with cuBLASLt.
+_COMPILING_SHARE = {Reuse.WIDE: 0.04, Reuse.STEADY: 0.0, Reuse.RARE: 0.06}
 # Each launch also costs the host a few microseconds, unless a graph or a busy GPU hides that.
 _LAUNCHING_US = 0.75
 

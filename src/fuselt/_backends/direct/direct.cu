@@ -160,7 +160,8 @@ __forceinline__ void finish_slices(const Arguments& p, const Tile& own, bool exi
   }
 }
 
-// With no such bound, the compiler saves registers by keeping only some of a round's loads in flight.
+// With no such bound, the compiler saves registers by keeping only some of a round's loads in
+// flight.
 KERNEL(Arguments p, 2) {
   Tile item;
   bool exists = item.find(p.extent, blockIdx.x * blockDim.y + threadIdx.y, p.goes_down);

@@ -47,7 +47,7 @@ __forceinline__ void start_part_products(Sums& sums, Parts (&a)[WGMMA_STEPS], u3
 // the block's tiles that come before this one, and `b_may_overflow` is from `may_b_overflow`.
 template <class Sums>
 __forceinline__ void multiply_float32(int steps, int turn, int top, bool b_may_overflow,
-                                                 Sums& totals) {
+                                      Sums& totals) {
   Ring ring(u64(turn) * steps);
   PartRing part_ring(u64(turn) * steps);
   Sums sums;

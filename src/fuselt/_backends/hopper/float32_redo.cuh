@@ -27,7 +27,8 @@ __forceinline__ bool may_a_overflow(const Parts (&a)[WGMMA_STEPS]) {
 #pragma unroll
   for (const Parts& parts : a)
 #pragma unroll
-    for (u32 pair : parts.of[0].at) asm("fma.rn.bf16x2 %0, %1, %1, %0;" : "+r"(squares) : "r"(pair));
+    for (u32 pair : parts.of[0].at)
+      asm("fma.rn.bf16x2 %0, %1, %1, %0;" : "+r"(squares) : "r"(pair));
   asm("sub.bf16x2 %0, %0, %0;" : "+r"(squares));  // this is zero only if both are finite
   return __any_sync(~0u, squares);
 }

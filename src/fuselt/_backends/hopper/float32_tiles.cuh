@@ -79,7 +79,8 @@ __forceinline__ Parts split_a(TileA a, int top, int step) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         int offset = a.offset(top + lane() / 4 + i % 2 * 8, lane() % 4 * 2 + i / 2);
-        values[i / 2][i % 2] = *reinterpret_cast<float*>(shared_memory + offset + k * SWIZZLE_BYTES);
+        values[i / 2][i % 2] =
+            *reinterpret_cast<float*>(shared_memory + offset + k * SWIZZLE_BYTES);
       }
     }
 #pragma unroll

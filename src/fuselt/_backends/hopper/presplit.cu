@@ -3,8 +3,8 @@
 // stage, and whatever lies outside `b` becomes zero. With a gated activation, each of the two
 // halves of N starts a new group.
 //
-// Each block also writes one byte of `p.unsafe`, which is set if it has seen a value that could make
-// a sum non-finite. The product can then skip most of its checks for such sums.
+// Each block also writes one byte of `p.unsafe`, which is set if it has seen a value that could
+// make a sum non-finite. The product can then skip most of its checks for such sums.
 //
 // A complex `b` is split as the real matrix of twice its size in which each element u + iv has
 // become [[u, -v], [v, u]]; see complex.py.
