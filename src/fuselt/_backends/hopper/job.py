@@ -166,6 +166,8 @@ class Job(NamedTuple):
             return False
         if self.sums_by_stage and tile.accumulators > 96:
             return False
+        if self.parts > 1 and not self.stores_by_tma:
+            return tile.accumulators <= 80  # a wider tile spills registers
         if self.activation_cost and self.result_bytes == 4:
             return tile.accumulators <= 112  # exact math would overflow the instruction cache
         if self.saves and not self.stores_by_tma:
