@@ -126,7 +126,8 @@ def test_a_long_sum_is_shared_among_blocks_in_a_fixed_order_unless_that_is_forbi
         ((2048, 2048), (2048,)),
     ],
 )
-def test_what_auto_gives_it(shapes):
+@pytest.mark.usefixtures("direct")
+def test_small_matrices_and_vectors_take_one_launch(shapes):
     with taking(fused_by_direct):
         check_matmul(GPU, *(integers(shape, float32, seed) for seed, shape in enumerate(shapes)))
 

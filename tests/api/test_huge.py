@@ -196,11 +196,13 @@ def test_hopper_copies_x_in_pieces(backend):
 
 
 @on("cublaslt", "hopper")
-def test_bf16x3_works_in_pieces(backend):
+def test_bf16x3_bounds_its_scratch(backend):
+    """`hopper` splits `x` in registers, so only the library's route has to cut it."""
+    routes = [as_bf16x3] + [in_pieces] * (backend.name == "cublaslt")
     x, weight, bias = layer(PERIOD, 1024, 1024, float32)
     arrays = backend.tile(x, 150_001), *backend.put_all(weight, bias)
     with fuselt.options(fp32_precision="bf16x3"):
-        with taking(as_bf16x3, in_pieces):
+        with taking(*routes):
             y = fuselt.linear(*arrays)
         assert_scratch_is_bounded(fuselt.explain(fuselt.linear, *arrays), *arrays, y)
     assert_repeats(y, expect_linear(x, weight, bias))

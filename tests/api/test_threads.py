@@ -136,7 +136,7 @@ def test_threads_make_the_first_calls_of_a_process_together(backend):
         for name in ("Handle", "BlasHandle"):
             kind = getattr(lt, name)
             setattr(lt, name, lambda kind=kind: made.append(kind) or kind())
-        x = cupy.asarray(np.ones((128, 16384), np.float16))  # which the library takes
+        x = cupy.asarray(np.ones((1024, 16384), np.float64))  # which the library takes
         fuselt.set_options(backend={backend.name!r})
         results = run_threads(16, lambda _: fuselt.linear(x, x, activation="gelu").get())
         assert all((y == 16384).all() for y in results)

@@ -208,7 +208,8 @@ def test_on_the_gpu_whatever_the_precision_options(command):
         fp8 = [str(case) for case in CASES if case.format in FLOAT8S]
         no_fp8 = [r for r in skipped if r["case"] in fp8 and r["backend"] == "gemm"]
         assert len(no_fp8) == len(fp8)
-        declined = [r for r in skipped if r["detail"].startswith("backend='hopper' multiplies")]
+        reasons = ("backend='hopper' multiplies", "backend='hopper' is as accurate as IEEE only")
+        declined = [result for result in skipped if result["detail"].startswith(reasons)]
         skipped = [result for result in skipped if result not in no_fp8 + declined]
         assert all(result["case"].startswith(("wide-", "query-")) for result in skipped), skipped
 

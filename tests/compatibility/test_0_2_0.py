@@ -32,9 +32,11 @@ RELEASE = Release("0.2.0")
 
 @on_both
 def test_layers_with_formulas_blocks_and_int4_give_the_results_that_they_gave(module):
-    for case in RELEASE.unpickled(module)["layers"]:
+    """The release's float32 sums were less exact on the GPU, so its NumPy results count too."""
+    cases = zip(*(RELEASE.unpickled(name)["layers"] for name in (module, "numpy")), strict=True)
+    for case, on_host in cases:
         assert repr(case["layer"]) == case["repr"]
-        assert_same_result(case["layer"](case["x"]), case["y"])
+        assert_same_result(case["layer"](case["x"]), case["y"], on_host["y"])
 
 
 @on_both
