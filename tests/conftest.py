@@ -95,7 +95,8 @@ def pytest_configure_node(node):
 def pytest_collection_modifyitems(config, items):
     """Among parallel workers, start the slow tests first so that none is left running alone."""
     if config.getoption("plan_as"):  # the other tests do not depend on the GPU
-        items[:] = (item for item in items if item.get_closest_marker("gpu"))
+        on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+        items[:] = (item for item in on_gpu if not item.get_closest_marker("real_gpu"))
     if hasattr(config, "workerinput"):
         items.sort(key=lambda item: item.get_closest_marker("slow") is None)
         items.sort(key=lambda item: item.get_closest_marker("alone") is not None)

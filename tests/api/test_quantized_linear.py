@@ -268,6 +268,7 @@ def test_bad_combinations_are_refused(backend):
 
 @on("gemm")
 def test_plain_gemm_refuses_fp8(backend):
+    gpu.require_capability(89, "an FP8 product")
     x, weight = (exact_operand(backend, (32, 64), E4M3, "tensor", float16, seed) for seed in (1, 2))
     with pytest.raises(fuselt.UnsupportedError, match="gemm"):
         fuselt.linear(x, weight)

@@ -87,6 +87,7 @@ def test_a_damaged_tuning_file_is_reported(command, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_on_the_gpu(command):
     record = command("info --json").record
     assert record["problems"] == []

@@ -97,6 +97,7 @@ def test_nvidia_tf32_override_does_not_lower_float32():
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_an_mps_client_is_known_without_any_variable(monkeypatch):
     runtime, real = gpu.cupy.cuda.runtime, gpu.cupy.cuda.runtime.deviceGetAttribute
     if runtime.driverGetVersion() < 12030:

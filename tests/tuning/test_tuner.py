@@ -184,6 +184,7 @@ def test_tuning_leaves_the_plans_of_other_problems_alone(monkeypatch, tuned, cap
     assert (len(tuned), caplog.records) == (2, [])
 
 
+@pytest.mark.real_gpu
 def test_another_process_follows_the_choice_without_timing(monkeypatch, tuned, tmp_path):
     rig_clock(monkeypatch)
     check_linear(GPU, *bare_operands())
