@@ -118,24 +118,43 @@ class Table:
         return loss, slopes / totals
 
 
-def _first_guess(table: Table, launches: Launches, name: str) -> float:
-    """Return the coefficient that makes a count a twentieth of the time, where it occurs."""
+def _start_of(table: Table, launches: Launches, name: str, given: float | None) -> float:
+    """Return where the search for a coefficient begins.
+
+    A new count starts as a twentieth of the time, where it occurs. An old one starts no lower than
+    a hundredth of that, because the search moves logarithms and could never raise it from near 0.
+    """
     if name == "overlap":
-        return 2.0
+        return given or 2.0
     counts = launches.counts[name]
-    occurs = counts > 0
-    ratios = np.exp(table.measured[launches.plans[occurs]]) / counts[occurs]
-    return 0.05 * float(np.quantile(ratios, 0.25)) if occurs.any() else 1e-9
+    ratios = np.exp(table.measured[launches.plans[counts > 0]]) / counts[counts > 0]
+    guess = 0.05 * float(np.quantile(ratios, 0.25))
+    return max(given or guess, guess / 100)
+
+
+def _family_of(kernel: str, name: str) -> str:
+    return f"{kernel.split(maxsplit=1)[0]} {name}"
 
 
 def fit(table: Table, start: Mapping[str, Coefficients]) -> dict[str, dict[str, float]]:
-    """Return each kernel's coefficients. The search begins at those in `start`."""
-    keys = [(k, name) for k, each in table.kernels.items() for name in (*each.counts, "overlap")]
+    """Return each kernel's coefficients. The search begins at those in `start`.
+
+    A count that is 0 in all of a kernel's timings gets the mean coefficient of its other types.
+    """
+    keys = [
+        (kernel, name)
+        for kernel, each in table.kernels.items()
+        for name in (*each.counts, "overlap")
+        if name == "overlap" or each.counts[name].any()
+    ]
     first = np.log([
-        start.get(kernel, {}).get(name) or _first_guess(table, table.kernels[kernel], name)
+        _start_of(table, table.kernels[kernel], name, start.get(kernel, {}).get(name))
         for kernel, name in keys
     ])  # fmt: skip
-    _, families = np.unique([f"{k.split()[0]} {name}" for k, name in keys], return_inverse=True)
+    family_names, families = np.unique([_family_of(*key) for key in keys], return_inverse=True)
+
+    def means(logs: np.ndarray) -> np.ndarray:
+        return np.bincount(families, logs) / np.bincount(families)
 
     def unpacked(logs: np.ndarray) -> dict[str, dict[str, float]]:
         coefficients = defaultdict(dict)
@@ -153,14 +172,19 @@ def fit(table: Table, start: Mapping[str, Coefficients]) -> dict[str, dict[str, 
             moved = coefficients[kernel] | {name: coefficients[kernel][name] * (1 + STEP)}
             change = table.kernels[kernel].clocks(moved) - clocks[kernel]
             gradient[index] = slopes_of[kernel] @ change / STEP
-        apart = logs - (np.bincount(families, logs) / np.bincount(families))[families]
+        apart = logs - means(logs)[families]
         loss += PULL_TO_FAMILY * apart @ apart + PULL_TO_START * (logs - first) @ (logs - first)
         return loss, gradient + 2 * PULL_TO_FAMILY * apart + 2 * PULL_TO_START * (logs - first)
 
     bounds = [(0, math.log(8)) if name == "overlap" else (-30, 15) for _, name in keys]
     options = {"maxiter": ITERATIONS, "maxcor": 30}
     best = minimize(objective, first, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+    fitted, typical = unpacked(best.x), dict(zip(family_names, np.exp(means(best.x)), strict=True))
+
+    def rounded(kernel: str, name: str) -> float:
+        return float(f"{fitted[kernel].get(name) or typical.get(_family_of(kernel, name), 0):.3g}")
+
     return {
-        kernel: {name: float(f"{value:.3g}") for name, value in values.items()}
-        for kernel, values in unpacked(best.x).items()
+        kernel: {name: rounded(kernel, name) for name in (*each.counts, "overlap")}
+        for kernel, each in table.kernels.items()
     }

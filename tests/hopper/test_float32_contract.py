@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fuselt
 from support import complex64, each, fetch, float32, widen
-from support.routes import as_bf16x3, as_exact_parts, taking
+from support.routes import as_bf16x3, as_exact_parts, in_pieces, taking
 
 pytestmark = pytest.mark.gpu
 
@@ -121,6 +121,15 @@ def test_infinities_and_nan_are_where_ieee_puts_them(multiply, precision, share)
     np.testing.assert_array_equal(result[~is_finite], expected[~is_finite])
     bound = (2**-22 if precision == "ieee" else 2**-15) * size[is_finite]
     assert (abs(result[is_finite] - expected[is_finite]) <= bound).all()
+
+
+def test_complex_infinities_survive_a_cut_of_k(hopper):
+    a, b = np.ones((2048, 4352), complex64), np.full((4352, 2048), 1 + 1j, complex64)
+    a[0, 0] = np.inf
+    with taking(as_exact_parts, in_pieces):
+        result = fetch(fuselt.matmul(*hopper.put_all(a, b)))
+    assert (result[0] == complex(np.inf, np.inf)).all()
+    assert (result[1:] == 4352 + 4352j).all()
 
 
 def test_a_sum_overflows_only_where_float32_does(multiply):

@@ -15,7 +15,7 @@ from benchmarks.calibration.samples import Described, Planner
 from fuselt._plan import calibration, chooser
 from fuselt._plan.calibration import estimate_us
 from fuselt._planner import routes
-from support import each
+from support import bfloat16, complex64, each, float32
 from support.planning import GPUS, Script, plan_linear
 
 CALIBRATED = [divmod(int(path.stem[3:]), 10) for path in sorted(calibration.FOLDER.glob("*.json"))]
@@ -73,7 +73,10 @@ def roofline_of(target, sample):
         views["out"].max_elements * first.max_shape[-1] * (1 + (sample.activation == "swiglu"))
     )
     dtype = np.dtype(np.int8 if sample.scheme else sample.dtype)
-    rate = target.products_per_clock(dtype, as_tf32=is_rounded) * target.sm_count * target.clock_mhz
+    rate = target.products_per_clock(dtype, as_tf32=is_rounded)
+    if dtype in (float32, complex64) and target.capability == (9, 0):  # six bfloat16 products
+        rate = max(rate, target.products_per_clock(bfloat16) / (24 if dtype == complex64 else 6))
+    rate *= target.sm_count * target.clock_mhz
     beyond_l2 = sum(view.max_bytes for view in views.values()) - target.l2_bytes
     return max(products / rate, beyond_l2 / target.peak_bytes_per_us)
 

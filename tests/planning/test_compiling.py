@@ -23,7 +23,10 @@ def test_float32_products_of_any_small_size():
         m, k, n = (round(math.exp(random.uniform(0, math.log(2048)))) for _ in "mkn")
         return plan_matmul(array(m, k, dtype=float32), array(k, n, dtype=float32))
 
-    assert 0 < kernel_count(plan() for _ in range(600)) <= 30
+    plans = [plan() for _ in range(600)]
+    assert 0 < kernel_count(each for each in plans if each.backend != "hopper") <= 30
+    # The few largest take the tensor cores, which saves them far more than a microsecond.
+    assert 0 < kernel_count(each for each in plans if each.backend == "hopper") <= 12
 
 
 def test_attention_at_any_length():

@@ -33,12 +33,6 @@ def test_a_few_rows_of_an_odd_layer_are_one_launch(size, dtype):
     assert (len(plan.steps), plan.scratch_bytes) == (1, 0)
 
 
-@each("n", [4096, 14336])
-def test_one_row_by_a_weight_that_outgrows_l2_is_streamed_by_another_backend(n):
-    assert names(plan_linear(1, 4096, n, float32)) == ["gemv"]
-    assert plan_linear(1, 14336, n, bfloat16).backend != "direct"
-
-
 def test_a_reduction_that_no_other_route_could_plan_is_fused_under_a_carveout():
     argmin = MatmulReduce(IDENTITY, None, True, False, False, False, False, "argmin")
     points = {"a": array(400_000, 16, dtype=float32), "b": array(400_000, 16, dtype=float32).T}

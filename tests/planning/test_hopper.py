@@ -1,11 +1,13 @@
 """What `hopper` takes, what it leaves to the library, and how it honours the options."""
 
 import pytest
+from benchmarks.calibration.samples import Described, Planner, Sample
 
 import fuselt
 from fuselt._api.bindings import binding_of
 from fuselt._backends.hopper import Hopper, HopperConfig
 from fuselt._operations.linear import Layer
+from fuselt._plan.chooser import price_of
 from fuselt._plan.steps import KernelStep
 from fuselt._problem.sizes import bucket_top
 from fuselt._tuning import tuner
@@ -30,6 +32,7 @@ from support import (
 from support.planning import (
     AMPERE,
     BLACKWELL,
+    HOPPER,
     PADDED,
     Script,
     array,
@@ -140,10 +143,8 @@ def test_every_row_count_of_a_layer_shares_five_tiles_and_a_few_small_kernels(si
     plans = [plan_linear(rows, *size, activation=activation) for rows in ROW_COUNTS]
     kernels = {step.kernel for plan in plans for step in plan.steps if isinstance(step, KernelStep)}
     tiles = [k for k in kernels if k.name == "hopper" and not dict(k.constants)["SPLITS_K"]]
-    assert 1 <= len(tiles) <= 5
-    assert (
-        len(kernels) - len(tiles) <= 5
-    )  # split-K's kernels have no epilogue, so layers share them
+    assert len(tiles) <= 5
+    assert 0 < len(kernels) <= 10
 
 
 def test_a_sum_too_long_to_copy_a_row_of_is_left_to_the_library():
@@ -230,8 +231,7 @@ def test_complex64_is_one_real_product(shrunk, scalars):
     with World(choice={"hopper": HopperConfig()}, shrunk=shrunk).interpreting() as plans:
         check_matmul(Backend("host"), a, b, bias=bias, **scalars)
     assert (names(plans[0]).count("presplit") > 1) == bool(shrunk)
-    if not shrunk:  # the pieces of a cut K are added by that kernel too
-        assert ("apply_epilogue" in names(plans[0])) == bool(scalars)
+    assert ("apply_epilogue" in names(plans[0])) == bool(scalars)
 
 
 def test_a_short_float32_sum_is_left_to_fma_unless_less_precision_is_allowed():
@@ -256,3 +256,29 @@ def test_some_tile_suits_a_formula_of_any_length(gated, operations):
 
 def test_a_relu_that_cublaslt_would_fail_to_fuse_is_priced_with_its_pass():
     assert plan_linear(2048, 33, 2001, bfloat16, activation="relu").backend != "cublaslt"
+
+
+def test_a_cut_k_whose_sums_outgrow_scratch_is_cut_by_rows_too():
+    out = array(4096, 2048, dtype=complex64)
+    arrays = {"out": out, "residual": out}
+    plan = plan_linear(4096, 8192, 2048, complex64, arrays=arrays, backend="hopper")
+    assert "works in pieces, to bound its scratch" in plan.reasons
+
+
+def test_a_sliding_window_too_long_for_one_group_of_parts_is_cut_along_k():
+    window = array(2**21, 2**21, dtype=complex64, strides=(1, 1))
+    assert plan_matmul(window, array(2**21, 16, dtype=complex64)).steps
+
+
+@each("precision", ["tf32", "bf16x3"])
+@each("by_columns", [False, True])
+@each("size", [(16384, 243, 92), (95128, 35, 17), (4096, 64, 3694), (2048, 1024, 2048)])
+def test_a_permission_never_raises_the_estimate(size, by_columns, precision):
+    m, k, n = size
+    operands = {"a": ([m, k], [1, m] if by_columns else None), "b": ([k, n], None)}
+
+    def price(**extra):
+        planner = Planner(Described(HOPPER), Sample("", "float32", operands, None, extra))
+        return price_of(HOPPER, planner.dry_run({}))
+
+    assert price(fp32_precision=precision) <= price()

@@ -113,7 +113,7 @@ def test_our_own_kernels_keep_to_the_grid_s_limits(size):
 def test_scratch_is_at_most_256_mib_or_a_quarter_of_the_operands(size, dtype, circumstances):
     m, k, n = size
     width = n // 2 if "activation" in circumstances else n
-    with preferring({"bf16x3": None}):
+    with preferring({"cublaslt": None, "bf16x3": None}):
         plan = plan_linear(*size, dtype, **circumstances)
     assert_launchable(plan)
     quarter = (m * k + n * k + m * width) * dtype.itemsize // 4

@@ -38,32 +38,32 @@ SHORT_NAMES = {
 TABLE = """
 call      type sizes             with      T4     A100   3090   L4     4090   H100   B200   5090
 # Large layers
-linear    f16  8192x8192x8192    -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
-linear    f16  4096x4096x4096    relu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+linear    f16  8192x8192x8192    -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
+linear    f16  4096x4096x4096    relu      Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
 linear    f16  4096x768x3072     gelu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
-linear    f16  4096x3072x768     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+linear    f16  4096x3072x768     -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
 linear    f16  512x768x2304      -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 linear    f16  262144x256x256    silu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
-linear    f16  262144x64x64      relu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+linear    f16  262144x64x64      relu      Lt     Lt     Lt     Lt     Lt     smallk Lt     Lt
 linear    bf16 4096x4096x28672   swiglu    Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 linear    bf16 6304x1024x4096    gelu_tanh Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
-linear    f32  4096x4096x4096    -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
-linear    f32  8192x256x8192     -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
-linear    f32  4096x768x3072     tanh      Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
-linear    f32  256x784x1024      relu      Lt     Lt     Lt     Lt     Lt     tiled  Lt     Lt
-linear    f32  100000x128x128    tanh      Lt     Lt     Lt     Lt     Lt     tiled  Lt     Lt
+linear    f32  4096x4096x4096    -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+linear    f32  8192x256x8192     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+linear    f32  4096x768x3072     tanh      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+linear    f32  256x784x1024      relu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+linear    f32  100000x128x128    tanh      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 linear    f64  4096x4096x4096    -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
 linear    f64  2048x1024x1024    relu      Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
-linear    c64  2048x2048x2048    -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
+linear    c64  2048x2048x2048    -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Few rows
-linear    f16  1x4096x4096       -         direct gemv   gemv   gemv   tiled  hopper Lt     tiled
-linear    f16  4x4096x4096       -         Lt     gemv   Lt     gemv   Lt     hopper gemv   Lt
-linear    f16  16x4096x4096      -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+linear    f16  1x4096x4096       -         direct gemv   gemv   gemv   gemv   gemv   Lt     gemv
+linear    f16  4x4096x4096       -         Lt     gemv   Lt     gemv   Lt     gemv   Lt     Lt
+linear    f16  16x4096x4096      -         Lt     Lt     Lt     Lt     Lt     gemv   Lt     Lt
 linear    f16  128x4096x4096     relu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
-linear    bf16 1x4096x14336      -         Lt     Lt     gemv   Lt     gemv   gemv   Lt     gemv
+linear    bf16 1x4096x14336      -         Lt     Lt     gemv   Lt     gemv   Lt     Lt     gemv
 linear    bf16 8x4096x28672      swiglu    Lt     Lt     Lt     Lt     Lt     gemv   Lt     Lt
 linear    bf16 64x14336x4096     -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
-linear    f32  1x4096x4096       -         gemv   Lt     gemv   gemv   gemv   gemv   Lt     gemv
+linear    f32  1x4096x4096       -         gemv   gemv   gemv   gemv   gemv   gemv   Lt     gemv
 linear    f32  32x4096x4096      -         Lt     Lt     Lt     Lt     Lt     tiled  Lt     Lt
 linear    f64  16x4096x1024      relu      Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
 # Odd sizes, short sums and few columns
@@ -71,43 +71,43 @@ linear    f16  4095x4097x4093    relu      Lt     Lt     Lt     Lt     Lt     ho
 linear    f16  2048x768x50304    -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 linear    f16  262144x63x256     relu      Lt     Lt     Lt     Lt     Lt     smallk Lt     Lt
 linear    f16  262144x256x3      -         direct gemv   Lt     gemv   gemv   gemv   gemv   tiled
-linear    f32  100000x3x128      tanh      smallk smallk smallk direct smallk smallk smallk smallk
-linear    f32  100000x50x50      tanh      Lt     Lt     Lt     tiled  tiled  tiled  Lt     Lt
-linear    f32  100000x100x10     -         Lt     Lt     Lt     tiled  direct Lt     Lt     Lt
+linear    f32  100000x3x128      tanh      smallk smallk smallk smallk smallk smallk smallk smallk
+linear    f32  100000x50x50      tanh      Lt     Lt     Lt     Lt     Lt     tiled  Lt     Lt
+linear    f32  100000x100x10     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Small layers
 linear    f16  64x256x256        relu      Lt     tiled  Lt     Lt     Lt     hopper tiled  tiled
 linear    f16  32x100x50         gelu      direct tiled  tiled  tiled  tiled  tiled  tiled  tiled
 linear    f32  64x64x64          tanh      direct tiled  tiled  tiled  tiled  tiled  tiled  tiled
-linear    f32  128x784x128       relu      Lt     Lt     direct tiled  direct direct direct direct
-linear    f64  100x50x50         tanh      direct tiled  direct direct direct tiled  tiled  direct
+linear    f32  128x784x128       relu      Lt     Lt     tiled  tiled  direct direct direct direct
+linear    f64  100x50x50         tanh      direct tiled  direct direct direct tiled  direct direct
 # Batches, dots and Gram matrices
 matmul    f32  1000000x3x3x3     -         direct direct direct direct direct direct direct direct
 matmul    f64  100000x8x8x8      -         direct direct direct direct direct direct direct direct
-matmul    f32  256x128x128x128   -         Lt     Lt     Lt     Lt     Lt     tiled  Lt     Lt
+matmul    f32  256x128x128x128   -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 matmul    f16  96x512x64x512     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
-matmul    f16  96x512x512x64     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+matmul    f16  96x512x512x64     -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
 matmul    f32  1x1000000x1       -         direct direct direct Lt     Lt     direct direct Lt
-matmul    f32  100000x300x1      -         gemv   gemv   gemv   gemv   gemv   gemv   Lt     gemv
-matmul    f32  256x1048576x256   -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
-matmul    c64  512x512x512       -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
+matmul    f32  100000x300x1      -         gemv   gemv   gemv   gemv   gemv   direct Lt     gemv
+matmul    f32  256x1048576x256   -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+matmul    c64  512x512x512       -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Gradients
 backward  f16  8192x8192x8192    relu      Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
-backward  f32  4096x768x3072     tanh      Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
-backward  f32  1024x1024x1024    relu      Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
+backward  f32  4096x768x3072     tanh      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+backward  f32  1024x1024x1024    relu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Reductions
-reduce    f32  1048576x64x1024   argmin    Lt     tiled  tiled  tiled  tiled  tiled  tiled  tiled
+reduce    f32  1048576x64x1024   argmin    Lt     tiled  tiled  tiled  tiled  hopper tiled  tiled
 reduce    f16  1048576x64x1024   argmin    Lt     tiled  tiled  tiled  tiled  hopper tiled  tiled
-reduce    f32  16384x8x16384     sum       Lt     tiled  tiled  tiled  tiled  tiled  tiled  tiled
+reduce    f32  16384x8x16384     sum       Lt     tiled  tiled  tiled  tiled  tiled  Lt     tiled
 reduce    f16  8192x4096x8192    logsumexp Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Quantised weights
 quantised bf16 1x4096x4096       int4      direct qgemv  qgemv  qgemv  qgemv  qwgmma qgemv  qgemv
 quantised bf16 64x4096x14336     int4      Lt     qgemv  qgemv  qgemv  qgemv  qwgmma Lt     qgemv
-quantised bf16 4096x4096x4096    int4      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+quantised bf16 4096x4096x4096    int4      Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
 quantised f16  4096x4096x4096    int4      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 quantised bf16 4x4096x4096       int8      Lt     qgemv  qgemv  qgemv  qgemv  qwgmma qgemv  qgemv
 quantised bf16 4096x4096x4096    int8      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 quantised bf16 4x4096x4096       fp8       Lt     qgemv  qgemv  qgemv  qgemv  qwgmma qgemv  qgemv
-quantised bf16 4096x4096x4096    fp8       Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
+quantised bf16 4096x4096x4096    fp8       Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 """
 HEADER, *ROWS = (line.split() for line in TABLE.splitlines() if line and not line.startswith("#"))
 

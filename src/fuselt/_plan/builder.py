@@ -330,6 +330,15 @@ class Builder:
         finally:
             self.choice = outer
 
+    @contextmanager
+    def under(self, context: Context) -> Iterator[None]:
+        """Plan in another context inside the block."""
+        outer, self.context = self.context, context
+        try:
+            yield
+        finally:
+            self.context = outer
+
     def build(self) -> Plan:
         """Return the plan. A plan with no product takes the forced or the last backend's name."""
         products = (step.backend for step in self.steps if step.compute_type is not None)

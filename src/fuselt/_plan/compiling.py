@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 from fuselt._dtypes import Array
-from fuselt._plan.calibration import estimate_us
+from fuselt._plan.calibration import coefficients_for, estimate_us
 from fuselt._plan.target import Target
 from fuselt._plan.work import Reuse, Work
 
@@ -27,7 +27,8 @@ _LAUNCHING_US = 0.75
 
 def cost_us(target: Target, work: Work) -> float:
     """Return what the chooser minimises: the launch's time, and its share of the host's work."""
-    share = _COMPILING_SHARE[work.reuse] if work.is_ours else 0
+    is_fitted = coefficients_for(target.capability) is not None  # or else it is pessimistic already
+    share = _COMPILING_SHARE[work.reuse] if work.is_ours and is_fitted else 0
     return estimate_us(target, work) * (1 + share) + _LAUNCHING_US + _COMPILING_US[work.reuse]
 
 

@@ -1,18 +1,21 @@
 """Turns the list of backends into the chooser's routes, and applies the options and tuning."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from fuselt._dtypes import COMPLEX64, FLOAT32
 from fuselt._errors import UnsupportedError
 from fuselt._plan.builder import AnyProblem, Backend, Builder, Config, Context
-from fuselt._plan.chooser import Route, ranked, take_cheapest
+from fuselt._plan.calibration import coefficients_for
+from fuselt._plan.chooser import NoRouteError, Route, ranked, take_cheapest
 from fuselt._problem.problem import Problem
 from fuselt._problem.quantized import QuantizedProblem
 
 # The routes that are rewrites and not backends, and that a stored choice may name.
-UNFUSED, QUANTIZING_FIRST = "unfused", "quantising x first"
-STORED_REWRITES = (UNFUSED, QUANTIZING_FIRST)
+UNFUSED, QUANTIZING_FIRST, FULL_PRECISION = "unfused", "quantising x first", "full precision"
+STORED_REWRITES = (UNFUSED, QUANTIZING_FIRST, FULL_PRECISION)
 
 _Problem = TypeVar("_Problem", Problem, QuantizedProblem)
 
@@ -101,10 +104,34 @@ def choose(
     # either, since they depend on the row count.
     if context.forced or context.options.batch_invariant:
         choice = {routes[0].name: None, **choice}
+    elif _may_decline_permission(context, problem):
+        routes.append(Route(FULL_PRECISION, partial(_at_full_precision, builder)))
     if rewrite is not None:
         routes.append(rewrite)
     with builder.following(choice):
         take_cheapest(builder, problem, [adapt(route) for route in routes])
+
+
+def _may_decline_permission(context: Context, problem: AnyProblem) -> bool:
+    """Say whether float32's default routes should compete with those of a lower precision.
+
+    They can be faster, since they read layouts that the others must copy. Only a calibration's
+    estimates are good enough to tell when.
+    """
+    return (
+        context.options.fp32_precision != "ieee"
+        and isinstance(problem, Problem)
+        and problem.dtype in (FLOAT32, COMPLEX64)
+        and coefficients_for(context.target.capability) is not None
+    )
+
+
+def _at_full_precision(builder: Builder, problem: _Problem) -> None:
+    options = replace(builder.options, fp32_precision="ieee")
+    with builder.under(replace(builder.context, options=options, tuned_choice=lambda _: {})):
+        if not can_fuse(builder, problem):
+            raise NoRouteError
+        choose(builder, problem)
 
 
 def _is_tunable(context: Context) -> bool:

@@ -32,7 +32,7 @@ class Role(NamedTuple):
     # Any other array has the shape of `out`, which has N / 2 columns under a gated activation.
     belongs_to_z: bool = False
     is_output: bool = False
-    is_addend: bool = False  # converted to the output dtype before it is added
+    is_addend: bool = False  # the operand is converted to the output dtype before it is added
     is_bits: bool = False  # a bit mask: eight columns per byte, the first in the lowest bit
 
 
@@ -50,8 +50,8 @@ ROLES = {
     # `saved_signs` holds only one bit per element, which is set unless z <= 0.
     "saved_z": Role(belongs_to_z=True, is_output=True),
     "saved_signs": Role(belongs_to_z=True, is_output=True, is_bits=True),
-    # The output of a row reduction, broadcast along each row. When it is present, `out` gives the
-    # shape and dtype of the values being reduced, but has no memory.
+    # `reduced` receives one value for each row, and has a column stride of 0. When it is present,
+    # `out` only gives the shape and dtype of the values being reduced, and has no memory.
     "reduced": Role(is_output=True),
 }
 SAVED = ("saved_z", "saved_signs")
@@ -118,7 +118,8 @@ class Epilogue:
 
     operands: Mapping[str, EpilogueOperand]
     activation: Activation = IDENTITY
-    alpha_is_zero: bool = False  # BLAS skips the GEMM if alpha is 0, which would lose its NaNs
+    # BLAS skips the GEMM if alpha is 0, so a NaN in the product would not reach the result.
+    alpha_is_zero: bool = False
     exceeds_float16: bool = False  # alpha or beta is outside float16's normal range
     reduction: Reduction | None = None  # reduces each row of `out` to one value
 

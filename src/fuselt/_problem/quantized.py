@@ -15,8 +15,8 @@ from fuselt._problem.views import View
 Block: TypeAlias = tuple[int, int]  # the height and width of a block
 
 DEFAULT_ZERO_POINT = 8
-# For block-wise scales, cuBLASLt needs each row of scales to be padded to the next multiple of this
-# many elements, and no further. M must be a multiple of it too.
+# cuBLASLt needs each row of block scales to be padded to exactly the next multiple of this many
+# elements. It also needs M to be a multiple of this.
 SCALE_MULTIPLE = 4
 _ENDINGS = ("", "_scale", "_zero_point", "_order")  # the name suffixes of a `Coded`'s four arrays
 
@@ -65,7 +65,8 @@ class Coded(NamedTuple):
     data: View  # the codes; the size of the last axis is in bytes
     scale: View
     zero_point: View | None = None
-    order: View | None = None  # stored column j is column `order[j]` of the dequantised matrix
+    # Column j of `data` holds the codes for column `order[j]` of the dequantised matrix.
+    order: View | None = None
 
     @classmethod
     def of(
@@ -100,7 +101,7 @@ class QuantizedProblem(NamedTuple):
     x_scheme: Scheme | None = None  # if set, a floating-point `x` is quantised to it on the fly
 
     def views(self) -> Iterator[tuple[str, View]]:
-        """Yield every array, by name."""
+        """Yield each array with its name, which starts with "a" for `x` and "b" for the weight."""
         for name, matrix in (("a", self.x), ("b", self.weight)):
             arrays = matrix[1:] if isinstance(matrix, Coded) else (matrix,)
             pairs = zip(_ENDINGS, arrays, strict=False)

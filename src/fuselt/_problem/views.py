@@ -27,7 +27,7 @@ def dense_strides(shape: Sequence[Size], itemsize: int) -> tuple[Size, ...]:
 
 
 def byte_span(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
-    """Return the bytes from an array's lowest address to its first element, and its total span."""
+    """Return the first element's offset from the lowest address, and the span, both in bytes."""
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     return -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + itemsize
 
@@ -115,7 +115,7 @@ class View(NamedTuple):
 
     @property
     def prefers_column_major(self) -> bool:
-        """Whether to read or copy the matrix as column-major, as a single strided row also is."""
+        """Whether to treat the matrix as column-major, which includes one row that has gaps."""
         if self.shape[-2] == 1:
             return upper(self.strides[-1]) > self.dtype.itemsize
         return self.is_column_major
@@ -179,7 +179,7 @@ class View(NamedTuple):
         )
 
     def resized(self, rows: Size, columns: Size) -> "View | None":
-        """Shrink each matrix or grow it into its padding. Return None if there is too little."""
+        """Shrink each matrix, or grow it into its padding. Return None if it does not fit."""
 
         def left_over(old: Size, new: Size, spare: int) -> int:
             if new == old:
@@ -227,7 +227,7 @@ class View(NamedTuple):
         return self.with_axes(shape, (stride, self.strides[-1]))
 
     def as_real(self) -> "View":
-        """Return a complex array with contiguous rows as real and imaginary parts in turn."""
+        """Return a real view of contiguous complex rows, with the two parts interleaved."""
         part = np.finfo(self.dtype).dtype
         shape = (*self.shape[:-1], times(self.shape[-1], 2))
         strides = (*self.strides[:-1], part.itemsize)

@@ -32,8 +32,7 @@ def _merged(problem: Problem, axis: int, *, shared: tuple[str, ...] = ()) -> Pro
 
 
 def without_axis(view: View, axis: int) -> View:
-    """Drop a batch axis along which the view does not move."""
-    # Drop a batch axis whose size is 1 or whose stride is 0.
+    """Drop a batch axis whose size is 1 or whose stride is 0."""
     shape, strides = view.shape, view.strides
     return view.with_axes(shape[:axis] + shape[axis + 1 :], strides[:axis] + strides[axis + 1 :])
 

@@ -36,7 +36,8 @@ cdef class EmulationDescriptor(AttributeOwner):
     **attributes
         Any ``CUBLASLT_EMULATION_DESC_*`` attribute, in lower case. Those that start with
         ``fixedpoint`` are only for float64. ``fixedpoint_mantissa_bit_count_pointer`` is an int32
-        on the device, which receives the number of bits kept, or -1 if nothing was emulated.
+        on the device. cuBLASLt writes there how many mantissa bits it used, or -1 if it ran
+        natively.
 
     Raises
     ------
@@ -305,7 +306,7 @@ cdef class Algorithm(AttributeOwner):
 
     @property
     def floating_point_emulation_support(self):
-        """Whether the algorithm emulates: the ``CUBLASLT_ALGO_CAP_*`` attribute of this name.
+        """Whether the algorithm emulates floating-point arithmetic with narrower types.
 
         The heuristic may offer native algorithms for an emulated compute type, and this tells them
         apart. It is False before cuBLAS 12.9, which has no emulation.

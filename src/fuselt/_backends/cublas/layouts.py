@@ -11,8 +11,8 @@ from fuselt._plan.builder import Builder
 from fuselt._problem.sizes import Size, in_elements, round_up, upper
 from fuselt._problem.views import VECTOR_BYTES, View, merged_stride
 
-# Inputs smaller than this count as exposed to the defect `shared-batch`. NVIDIA puts the limit at a
-# few hundred KB.
+# The cuBLAS defect `shared-batch` (see defects.py) can affect input matrices smaller than this.
+# NVIDIA puts the limit at a few hundred KB.
 _SMALL_INPUT_BYTES = 1 << 20
 
 

@@ -13,6 +13,7 @@ from fuselt._problem.views import VECTOR_BYTES, alignment_of
 
 _TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (64, 32), (32, 32))
 _FEW_RESULTS, _NARROW, _LARGE_TILE = 16, 32, 128
+_MANY_ROWS = 1 << 17  # past this, the heuristic picks a far slower kernel for a thin layer
 # cuBLAS runs a dot product under the first length in one block. Up to the second, it uses a split-K
 # that is slow in most types.
 _SHORT_DOT, _LONG_DOT = 1 << 11, 1 << 16
@@ -85,6 +86,8 @@ def gemm_work(target: Target, gemm: Gemm) -> Work:
     results = batches * m * n / target.sm_count
     # The kernels for unaligned matrices and for epilogues have few tiles, and those may be large.
     large_tiles = batches * ceil_div(m, _LARGE_TILE) * ceil_div(n, _LARGE_TILE) / target.sm_count
+    thin_tiles = large_tiles * (min(m, n) <= _NARROW and k <= _NARROW)
+    is_extreme = max(m, n) > _MANY_ROWS or min(m, n) <= _FEW_RESULTS
     has_epilogue = gemm.epilogue != lt.Epilogue.DEFAULT
     has_activation = bool(gemm.epilogue & (lt.Epilogue.RELU | lt.Epilogue.GELU))
     a, b, d = (_size(layout, batches) for layout in (gemm.a, gemm.b, gemm.d))
@@ -114,6 +117,8 @@ def gemm_work(target: Target, gemm: Gemm) -> Work:
         "narrow tiles": large_tiles * (min(m, n) <= _NARROW),
         "narrow tiles under an epilogue": large_tiles * (min(m, n) <= _NARROW) * has_epilogue,
         "large tiles of a short K": large_tiles * (k <= _NARROW),
+        "thin tiles under an epilogue": thin_tiles * has_epilogue,
+        "very many or very thin tiles under an epilogue": thin_tiles * has_epilogue * is_extreme,
     }
     compute = {
         "arithmetic": arithmetic,

@@ -103,18 +103,21 @@ class Hopper(Backend[Problem]):
             _, cheapest = ranked(builder.target, _candidates(builder.context, problem))[0]
             schedule = _schedule_of(cheapest.config)
         axis = limits.axis_past_limits(builder.options, problem, presplits=schedule.presplits)
-        if axis is not None:
-            builder.note("works in pieces that TMA can index and scratch can hold")
-            cut_in_half(builder, problem, axis, emit_piece)
-            return
         try:
             with builder.scope():
-                _emit_whole(builder, problem, job, schedule)
-        except OverBudgetError:
-            if problem.size_of(axis := limits.axis_of_rows(problem)) == 1:
+                if axis is None:
+                    _emit_whole(builder, problem, job, schedule)
+                else:
+                    builder.note("works in pieces that TMA can index and scratch can hold")
+                    cut_in_half(builder, problem, axis, emit_piece)
+        except OverBudgetError:  # fewer rows shrink a copy of `a`, and the sums of a cut K
+            if (
+                axis not in (None, "k")
+                or problem.size_of(rows := limits.axis_of_rows(problem)) == 1
+            ):
                 raise
             builder.note("works in pieces, to bound its scratch")
-            cut_in_half(builder, problem, axis, emit_piece)
+            cut_in_half(builder, problem, rows, emit_piece)
 
 
 def _schedule_of(config: HopperConfig) -> Schedule:

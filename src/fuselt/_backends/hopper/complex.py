@@ -14,11 +14,14 @@ from fuselt._plan.builder import Builder
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import times
+from fuselt._problem.variables import ONE
 from fuselt._problem.views import View
 
 
 def _has_real_form(operand: object) -> bool:
-    return isinstance(operand, View) and operand.dtype == COMPLEX64 and operand.has_contiguous_rows
+    if not isinstance(operand, View):
+        return operand == ONE  # the pieces of a cut K add to the running sum with this `beta`
+    return operand.dtype == COMPLEX64 and operand.has_contiguous_rows
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The sizes that one launch cannot take, and the axis along which to cut such a problem."""
 
 from fuselt._backends.hopper.operands import forms_of, part_count
+from fuselt._backends.hopper.tiles import GROUP_ROWS
 from fuselt._dtypes import COMPLEX64
 from fuselt._jit.arguments import TMA_BATCH_AXES
 from fuselt._options import Options
@@ -19,7 +20,7 @@ def _weight_fits(options: Options, problem: Problem, *, presplits: bool) -> bool
     _, n, k = problem.max_mnk
     if presplits:
         size = 2 * part_count(options, problem.dtype) * (4 if problem.dtype == COMPLEX64 else 1)
-        return size * round_up(n, 8) * round_up(k, 32) <= SCRATCH_FLOOR * 3 // 4
+        return size * round_up(n, GROUP_ROWS) * round_up(k, 32) <= SCRATCH_FLOOR * 3 // 4
     size = forms_of(options, problem)[1].is_copied * problem.dtype.itemsize
     return size * round_up(n, 64 if n > 64 else 1) * round_up(k, 64) <= SCRATCH_FLOOR // 2
 
@@ -60,5 +61,6 @@ def axis_past_limits(options: Options, problem: Problem, *, presplits: bool) -> 
     if max(m, upper(problem.batches) * (m // 64 + 2) * (n // 16 + 1)) > _MOST_INDICES:
         return axis_of_rows(problem)
     if not _weight_fits(options, problem, presplits=presplits):
-        return "k" if k > max(m, n) and may_split(options) else "n"
+        is_long = k > max(m, n) or n <= GROUP_ROWS  # fewer columns take no less scratch
+        return "k" if is_long and may_split(options) else "n"
     return "k" if k > _MOST_COPIED_K and forms_of(options, problem)[0].is_copied else None
