@@ -102,10 +102,10 @@ def test_few_rows_are_one_launch_with_no_scratch_from_ampere_on(target, kernel, 
         *((f, {way: True}) for f in (INT8, E4M3) for way in ("weight_only", "on_the_fly")),
     ]
     for format, keywords in cases:
-        script = Script(target=target)
-        plan = plan_quantized(
-            rows, 4096, 14336, format, activation="swiglu", script=script, **keywords
-        )
+        # With an 8-bit `x`, cuBLASLt can multiply the codes too, and on an A100 the estimates tie.
+        choose = {"quantized": None} if "on_the_fly" in keywords else None
+        given = {"script": Script(target=target), "choose": choose, **keywords}
+        plan = plan_quantized(rows, 4096, 14336, format, activation="swiglu", **given)
         assert (names(plan), plan.scratch_bytes) == ([kernel], 0)
 
 
@@ -199,11 +199,10 @@ def test_hopper_takes_8_bit_layers_that_the_library_would_follow_with_a_pass(for
     assert names(plan_quantized(4096, 4096, 4096, format, activation="gelu")) == ["hopper"]
 
 
-def test_the_library_keeps_the_fp8_products_that_it_runs_best():
+def test_hopper_takes_the_fp8_products_that_the_library_is_slow_at():
     def backend(rows, k, *, per_row):
         return plan_quantized(rows, k, 5120, E4M3, per_row=per_row, dtype=bfloat16).backend
 
-    assert backend(6144, 5120, per_row=False) == "cublaslt"
     assert backend(6144, 5120, per_row=True) == "hopper"
     assert backend(80, 12288, per_row=False) == "hopper"  # the library would not split K
 

@@ -85,7 +85,7 @@ matmul    f32  1000000x3x3x3     -         direct direct direct direct direct di
 matmul    f64  100000x8x8x8      -         direct direct direct direct direct direct direct direct
 matmul    f32  256x128x128x128   -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 matmul    f16  96x512x64x512     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
-matmul    f16  96x512x512x64     -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
+matmul    f16  96x512x512x64     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 matmul    f32  1x1000000x1       -         direct direct direct Lt     Lt     direct direct Lt
 matmul    f32  100000x300x1      -         gemv   gemv   gemv   gemv   gemv   direct Lt     gemv
 matmul    f32  256x1048576x256   -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt

@@ -20,7 +20,7 @@ TYPICAL_ROWS = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192,
 _COMPILING_US = {Reuse.WIDE: 0.0, Reuse.STEADY: 0.15, Reuse.RARE: 1.5}
 # It must also save this share of the call's time. The lowest of many tiles' estimates is usually
 # too low, so without this a tile would be compiled for sizes at which it only ties with cuBLASLt.
-_COMPILING_SHARE = {Reuse.WIDE: 0.04, Reuse.STEADY: 0.0, Reuse.RARE: 0.06}
+_COMPILING_SHARE = {Reuse.WIDE: 0.03, Reuse.STEADY: 0.0, Reuse.RARE: 0.06}
 # Each launch also costs the host a few microseconds, unless a graph or a busy GPU hides that.
 _LAUNCHING_US = 0.75
 
