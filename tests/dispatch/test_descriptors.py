@@ -55,7 +55,7 @@ def run(dtype, **options):
 
 @pytest.mark.parametrize(("dtype", "options", "compute", "scale"), COMPUTE_TYPES, ids=str)
 def test_the_compute_type(queries, launched, dtype, options, compute, scale):
-    run(dtype, **options)
+    run(dtype, backend="cublaslt", **options)  # "auto" may decline a permission
     for descriptor in (queries[0].descriptor, launched[-1].operation):
         assert (descriptor.compute_type, descriptor.scale_type) == (compute, scale)
 
