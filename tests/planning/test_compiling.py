@@ -36,7 +36,7 @@ def test_attention_at_any_length():
         query, key = (array(batch, 12, length, 64) for _ in "qk")
         plans += [plan_matmul(query, key.transpose(0, 1, 3, 2))]
         plans += [plan_matmul(array(batch, 12, length, length), key)]
-    assert 0 < kernel_count(plans) <= 18
+    assert 0 < kernel_count(plans) <= 16
 
 
 def test_the_int4_layers_of_a_llama_block_at_any_row_count():

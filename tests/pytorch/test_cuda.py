@@ -118,6 +118,7 @@ def test_with_no_room_for_scratch_a_call_does_without(torch, device, monkeypatch
 
 
 def test_with_no_room_for_the_result_the_error_is_pytorch_s(torch, device):
-    x, weight = (device.normal((1, 8)).expand(1 << 22, 8) for _ in range(2))
+    """The result takes 2 TiB, which cuBLASLt can still cover within the limit on launches."""
+    x, weight = (device.normal((1, 8)).expand(1 << 20, 8) for _ in range(2))
     with pytest.raises(torch.OutOfMemoryError):
         fused(None)(x, weight)

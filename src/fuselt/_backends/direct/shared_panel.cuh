@@ -4,9 +4,9 @@
 #include "async_copy.cuh"
 #include "matrix.cuh"
 
-// ROWS rows by TILE_K elements of K, in the same order as in global memory. Each line of `lines` is
-// one row if IS_K_MAJOR, and otherwise one k of every row. PITCH includes padding that avoids bank
-// conflicts. In this file, `term` is an index along K.
+// A panel holds ROWS rows by TILE_K elements of K, in the same order as in global memory.
+// `lines[i]` holds row i if IS_K_MAJOR, and otherwise the elements at k = i of all the rows. PITCH
+// includes padding that avoids bank conflicts. In this file, `term` is an index along K.
 template <int ROWS, bool IS_K_MAJOR, int PITCH>
 struct SharedPanel {
   static constexpr bool K_MAJOR = IS_K_MAJOR;
@@ -20,10 +20,10 @@ struct SharedPanel {
 using PanelA = SharedPanel<TILE_M, A_K_MAJOR, A_PITCH>;
 using PanelB = SharedPanel<TILE_N, B_K_MAJOR, B_PITCH>;
 
-// One thread's work in copying an operand's successive panels along K. The thread copies the chunk
-// of WIDTH elements at the same offset in every AT_ONCE-th line. A panel consists of RUNS runs of
-// RUN_ROWS consecutive rows. RUNS is 2 for `b` under a gated activation, with one run from each
-// half of N, and 1 otherwise.
+// This does one thread's share of copying an operand's panels, one after another along K. The block
+// copies AT_ONCE lines at a time, and each thread a chunk of WIDTH elements of one line. A panel
+// consists of RUNS runs of RUN_ROWS consecutive rows. RUNS is 2 for `b` under a gated activation,
+// with one run from each half of N, and 1 otherwise.
 template <class Panel, int RUNS, int RUN_ROWS, int WIDTH>
 struct Copier {
   static constexpr bool K_MAJOR = Panel::K_MAJOR, IS_ASYNC = WIDTH * sizeof(Source) >= 4;
@@ -33,9 +33,10 @@ struct Copier {
 
   const Matrix& matrix;
   const char* from;
-  int row, term;                                           // where the thread's first chunk is
-  int rows_left, k_left;                                   // in bounds, from that chunk onwards
-  Source held[IS_ASYNC ? 1 : RUNS][IS_ASYNC ? 1 : TURNS];  // chunks too small for cp.async
+  int row, term;          // where the thread's first chunk is
+  int rows_left, k_left;  // these count from that chunk to the matrix's edge
+  // Chunks under 4 bytes cannot use cp.async, so they wait in these registers.
+  Source held[IS_ASYNC ? 1 : RUNS][IS_ASYNC ? 1 : TURNS];
 
   // The tile starts at row `top` of `source`, and `rows` rows of each run are in bounds.
   __forceinline__ Copier(const Matrix& source, const Row& top, int rows, int k) : matrix(source) {
