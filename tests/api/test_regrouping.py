@@ -24,6 +24,7 @@ def sizes_of(plan):
     return upper(gemm.batches), sorted((upper(gemm.m), upper(gemm.n)))
 
 
+@pytest.mark.usefixtures("without_hopper_or_direct")
 @pytest.mark.parametrize(
     ("a", "b", "expected"),
     [
@@ -51,6 +52,7 @@ def test_a_few_rows_of_each_batch_are_gathered():
     assert (names(plan), sizes_of(plan)) == (["copy", "cublaslt"], (1, [80, 4096]))
 
 
+@pytest.mark.usefixtures("without_hopper_or_direct")
 def test_a_large_shared_weight_is_not_read_again_for_each_batch():
     x = array(200, 2048, 7, dtype=float32).transpose(0, 2, 1)
     assert names(plan_linear(1400, 2048, 1536, float32, arrays={"x": x})) == ["copy", "cublaslt"]

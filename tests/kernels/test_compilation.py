@@ -115,6 +115,8 @@ FROM_AMPERE = {
     ),
     "small_k_mma": call(plan_linear, 4096, 45, 64, bfloat16, activation="silu", choose=SKINNY),
     "bf16x3": call(plan_linear, 4096, 1021, 4096, float32, fp32_precision="bf16x3"),
+    "float32 in three parts": call(plan_linear, 4096, 1024, 4096, float32, activation="tanh"),
+    "tiled sum": call(reduce, float32, "sum", choose={"direct": None}),
     "int4": call(int4_layer, 1, dtype=bfloat16),
     "few rows of fp8": call(plan_quantized, 16, 512, 512, E4M3, on_the_fly=True),
     "blocks of int8": call(plan_quantized, 1, 512, 512, INT8, block=(1, 128), on_the_fly=True),
