@@ -22,6 +22,12 @@ def kernel_of(plan):
     return step.kernel
 
 
+def first_kernel(planner, configs):
+    """Return the kernel of the first config whose tile the planner accepts."""
+    plans = ((config.tile, planner(choose={"hopper": config})) for config in configs)
+    return kernel_of(next(plan for tile, plan in plans if f"takes {tile} tiles" in plan.reasons))
+
+
 def layer(*size, **keywords):
     return lambda **circumstances: plan_linear(*size, **keywords, **circumstances)
 
@@ -66,9 +72,8 @@ def test_each_tile(tile):
 def test_each_variant_on_the_largest_tile_that_it_can_take(variant, is_pingpong):
     tiles = [tile for tile in TILES.values() if tile.is_pingpong == is_pingpong]
     tiles.sort(key=lambda tile: tile.accumulators, reverse=True)
-    plans = ((t, VARIANTS[variant](choose={"hopper": HopperConfig(str(t))})) for t in tiles)
-    plan = next(plan for tile, plan in plans if f"takes {tile} tiles" in plan.reasons)
-    assert complaints(log_of(kernel_of(plan))) == []
+    configs = (HopperConfig(str(tile)) for tile in tiles)
+    assert complaints(log_of(first_kernel(VARIANTS[variant], configs))) == []
 
 
 BY_COLUMNS = {
@@ -89,9 +94,7 @@ FLOAT32_VARIANTS = {
 def test_float32_on_the_widest_tile_that_it_can_take(variant, presplits):
     tiles = map(str, reversed(PRESPLIT_TILES if presplits else FLOAT32_TILES))
     configs = (HopperConfig(tile, 1, 1, presplits) for tile in tiles)
-    plans = ((each.tile, FLOAT32_VARIANTS[variant](choose={"hopper": each})) for each in configs)
-    plan = next(plan for tile, plan in plans if f"takes {tile} tiles" in plan.reasons)
-    assert complaints(log_of(kernel_of(plan))) == []
+    assert complaints(log_of(first_kernel(FLOAT32_VARIANTS[variant], configs))) == []
 
 
 @each("reduction", ["argmin", "logsumexp"])

@@ -27,7 +27,8 @@ _LAUNCHING_US = 0.75
 
 def cost_us(target: Target, work: Work) -> float:
     """Return what the chooser minimises: the launch's time, and its share of the host's work."""
-    is_fitted = coefficients_for(target.capability) is not None  # or else it is pessimistic already
+    # With no calibration, the estimates of our kernels are already too high, so no share is added.
+    is_fitted = coefficients_for(target.capability) is not None
     share = _COMPILING_SHARE[work.reuse] if work.is_ours and is_fitted else 0
     return estimate_us(target, work) * (1 + share) + _LAUNCHING_US + _COMPILING_US[work.reuse]
 

@@ -143,8 +143,8 @@ __forceinline__ void multiply_by_stage(int steps, int turn, bool is_last, int fi
 
 // Whether the warpgroups take alternate spans. With SWEEPS, both work on every span instead.
 constexpr bool ALTERNATES_SPANS = PINGPONG && !SWEEPS;
-// Whether the main loop leaves registers for the epilogue's inputs, as all but the widest float32
-// tile's does.
+// Whether the epilogue's inputs are loaded before the main loop. The widest float32 tile has no
+// registers to spare for them.
 constexpr bool HOLDS_INPUTS = !HAS_PARTS || TILE_N <= 160;
 
 __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Tile first, int warp) {
