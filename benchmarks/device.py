@@ -47,7 +47,7 @@ def card() -> str:
 def versions() -> dict[str, str]:
     """Return the versions of whatever the run has loaded so far."""
     found = {"python": platform.python_version()}
-    for name in ("fuselt", "cupy", "torch", "nvmath", "quack"):
+    for name in ("fuselt", "cupy", "torch", "nvmath", "quack", "flashlib"):
         if hasattr(sys.modules.get(name), "__version__"):
             found[name] = str(sys.modules[name].__version__)
     try:

@@ -326,12 +326,39 @@ def float32(record: Record) -> Iterator[Table]:
     )
 
 
+def search(record: Record) -> Iterator[Table]:
+    names = ("fuselt", "fuselt on cublaslt", "torch", "flashlib")
+
+    def line(label: str, row: Record) -> list[str]:
+        us = row["us"]
+        times = [cell(us.get(n)) + "*" * (n in row["not_in_graph"]) for n in names]
+        speeds = [us[n] / us["fuselt"] if {n, "fuselt"} <= us.keys() else None for n in names[2:]]
+        return [label, row.get("backend", "-"), *times, *(cell(each, ".2f") for each in speeds)]
+
+    cases = record.get("cases", {})
+    for table, title in (("bars", "Work with a bar"), ("shapes", "Other shapes")):
+        yield Table(
+            f"{title}: kernel time, us (x: the peer's over fuselt's; *: not in a graph)",
+            ["work", "backend", *names, "x torch", "x flashlib"],
+            [line(label, row) for label, row in cases.items() if row["table"] == table],
+        )
+    yield Table(
+        "The share of the true neighbours that each finds, far from the origin",
+        ["work", *names],
+        [
+            [label, *(cell(row.get(n), ".2%") for n in names)]
+            for label, row in record.get("recall", {}).items()
+        ],
+    )
+
+
 TABLES: dict[str, Callable[[Record], Iterator[Table]]] = {
     "broad": broad,
     "float32": float32,
     "formulas": formulas,
     "pytorch": pytorch,
     "quantized": quantized,
+    "search": search,
     "sizes": sizes,
     "host": host,
     "shapes": shapes,
