@@ -24,7 +24,9 @@ MODEL_VARIABLES = {
     "torch_feed_forward.py": "FUSELT_TEST_MODEL",
 }
 CHARTS = {
+    "gaussian_process.py": "gaussian_process.png",
     "kmeans.py": "kmeans.png",
+    "neighbours.py": "neighbours.png",
     "precision_modes.py": "precision_modes.png",
     "siren.py": "siren.png",
     "train_digits.py": "digits_loss.png",
