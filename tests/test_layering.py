@@ -46,7 +46,8 @@ IMPORTS_OF_A_BACKEND = {
 }
 
 CONTRACT = """
-    linear matmul matmul_reduce activation Linear linear_vjp Gradients quantize Quantized
+    linear matmul matmul_reduce matmul_topk matmul_chain
+    activation Linear linear_vjp Gradients quantize Quantized
     explain Explanation options set_options get_options Options lt
     FuseltError CublasError UnsupportedError LibraryNotFoundError FallbackWarning
 """

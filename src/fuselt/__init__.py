@@ -3,7 +3,7 @@
 from fuselt import lt
 from fuselt._api.explanation import Explanation, explain
 from fuselt._api.formulas import activation
-from fuselt._api.functions import linear, matmul, matmul_reduce
+from fuselt._api.functions import linear, matmul, matmul_chain, matmul_reduce, matmul_topk
 from fuselt._api.layer import Linear
 from fuselt._api.quantized import Quantized, quantize
 from fuselt._api.training import Gradients, linear_vjp
@@ -37,7 +37,9 @@ __all__ = [
     "linear_vjp",
     "lt",
     "matmul",
+    "matmul_chain",
     "matmul_reduce",
+    "matmul_topk",
     "options",
     "quantize",
     "set_options",

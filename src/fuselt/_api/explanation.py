@@ -11,10 +11,14 @@ from fuselt import lt
 from fuselt._api.functions import (
     call_linear,
     call_matmul,
+    call_matmul_chain,
     call_matmul_reduce,
+    call_matmul_topk,
     linear,
     matmul,
+    matmul_chain,
     matmul_reduce,
+    matmul_topk,
 )
 from fuselt._api.layer import Linear
 from fuselt._api.quantized import plan_quantize, quantize
@@ -85,8 +89,10 @@ def _explanation(plan: Plan | None) -> Explanation:
 
 _PLANNERS: list[tuple[Callable[..., Any], Callable[..., Plan | None]]] = [
     (linear, partial(call_linear, is_prepared=False, b_parts=None, explains=True)),
-    (matmul, partial(call_matmul, reduction=None, explains=True)),
+    (matmul, partial(call_matmul, explains=True)),
     (matmul_reduce, partial(call_matmul_reduce, explains=True)),
+    (matmul_topk, partial(call_matmul_topk, explains=True)),
+    (matmul_chain, partial(call_matmul_chain, explains=True)),
     (linear_vjp, plan_forward),
     (quantize, plan_quantize),
 ]
@@ -111,9 +117,9 @@ def explain(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     Parameters
     ----------
     call : callable
-        `linear`, `matmul`, `matmul_reduce`, `quantize`, a `Quantized`'s `dequantize`, a `Linear`,
-        `linear_vjp` or the backward function that it returns. For the equivalents in
-        `fuselt.torch`, only the forward pass is explained.
+        Any of fuselt's functions that computes, a `Linear`, a `Quantized`'s `dequantize`, or a
+        backward function. For the equivalents in `fuselt.torch`, only the forward pass is
+        explained.
     """
     planner = _planner_of(call)
     if planner is None:

@@ -31,7 +31,6 @@ def call_matmul(
     activation: ActivationArgument,
     out: Array | None,
     out_dtype: DTypeLike | None,
-    reduction: Reduction | None,
     explains: bool,
 ) -> Any: ...
 def call_matmul_reduce(
@@ -42,6 +41,27 @@ def call_matmul_reduce(
     bias: Array | None,
     activation: ActivationArgument,
     out: Array | None,
+    explains: bool,
+) -> Any: ...
+def call_matmul_topk(
+    a: Array,
+    b: Array,
+    k: int,
+    largest: bool,
+    alpha: float,
+    bias: Array | None,
+    activation: ActivationArgument,
+    explains: bool,
+) -> Any: ...
+def call_matmul_chain(
+    a: Array,
+    b: Array,
+    v: Array,
+    alpha: float,
+    bias: Array | None,
+    activation: ActivationArgument,
+    out: Array | None,
+    out_dtype: DTypeLike | None,
     explains: bool,
 ) -> Any: ...
 def linear(
@@ -76,4 +96,25 @@ def matmul_reduce(
     bias: Array | None = None,
     activation: ActivationArgument = None,
     out: Array | None = None,
+) -> Array: ...
+def matmul_topk(
+    a: Array,
+    b: Array,
+    k: int,
+    *,
+    largest: bool = True,
+    alpha: float = 1.0,
+    bias: Array | None = None,
+    activation: ActivationArgument = None,
+) -> tuple[Array, Array]: ...
+def matmul_chain(
+    a: Array,
+    b: Array,
+    v: Array,
+    *,
+    alpha: float = 1.0,
+    bias: Array | None = None,
+    activation: ActivationArgument = None,
+    out: Array | None = None,
+    out_dtype: DTypeLike | None = None,
 ) -> Array: ...

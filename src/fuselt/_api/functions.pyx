@@ -1,7 +1,7 @@
 # cython: binding=True, boundscheck=False, wraparound=False
-"""`linear`, `matmul` and `matmul_reduce`, in Cython so that a cached call runs no Python frame."""
+"""`linear` and the `matmul` functions, in Cython so that a cached call runs no Python frame."""
 
-from numbers import Complex
+from numbers import Complex, Integral
 from typing import get_args
 
 import numpy as np
@@ -21,7 +21,7 @@ from fuselt._operations.checks import is_from_torch, parse_dtype
 from fuselt._operations.linear import Layer
 from fuselt._operations.matmul import Matmul
 from fuselt._operations.quantized_linear import QuantizedLayer
-from fuselt._operations.reduction import MatmulReduce
+from fuselt._operations.reduction import MatmulChain, MatmulReduce, MatmulTopk
 from fuselt._problem.activations import ACTIVATIONS, IDENTITY
 from fuselt._problem.epilogue import Reduction
 
@@ -29,6 +29,7 @@ cdef struct MatmulScalars:  # in the order of `Matmul.scalars`
     double alpha, alpha_imag, beta, beta_imag
     double of_activation[1 + MOST_PARAMETERS]
 
+cdef int OUT = Matmul.operands.index("out"), INDICES = MatmulTopk.operands.index("indices")
 cdef tuple REDUCTIONS = get_args(Reduction)
 # `NO_ACTIVATION.numbers` holds the default leaky ReLU slope, so it can also supply the scalars for
 # any activation that is given by name alone.
@@ -129,12 +130,16 @@ cpdef bint exceeds_float16(double number) noexcept:
     return number != 0 and not 2.0**-14 <= fabs(number) <= 65504
 
 
-cpdef object call_matmul(
-    a, b, c, alpha, beta, bias, activation, out, out_dtype, reduction, bint explains
+cdef object call_product(
+    kind, tuple own_fields, a, b, third, alpha, beta, bias, activation, out, out_dtype,
+    bint explains,
 ):
-    """Run `matmul`, with an optional `reduction`. If `explains` is true, only return the plan."""
+    """Run a `Matmul` or a subclass `kind`, whose operand after the bias is `third`.
+
+    Return all of its operands, or only its plan if `explains` is true.
+    """
     cdef MatmulScalars scalars
-    if is_quantized(a) or is_quantized(b):
+    if is_quantized(a) or is_quantized(b) or is_quantized(third):
         raise TypeError("matmul takes no Quantized operand; use fuselt.linear, or dequantize() it")
     read_number("alpha", alpha, &scalars.alpha, &scalars.alpha_imag)
     read_number("beta", beta, &scalars.beta, &scalars.beta_imag)
@@ -149,11 +154,17 @@ cpdef object call_matmul(
         scalars.alpha_imag != 0 or scalars.beta_imag != 0,
         exceeds_float16(scalars.alpha) or exceeds_float16(scalars.beta),
     )
-    if reduction is None:
-        dispatcher = dispatcher_for(Matmul, *fields)
-    else:
-        dispatcher = dispatcher_for(MatmulReduce, *fields, reduction)
-    return run(dispatcher, (a, b, bias, c, out) + binding.arrays, <double*>&scalars, explains)
+    cdef Dispatcher dispatcher = dispatcher_for(kind, *fields, *own_fields)
+    operands = (a, b, bias, third, out) + binding.arrays
+    return dispatcher.call(operands, <double*>&scalars, settings_now(), explains)
+
+
+cpdef object call_matmul(a, b, c, alpha, beta, bias, activation, out, out_dtype, bint explains):
+    """Run `matmul`. If `explains` is true, return the plan instead of running it."""
+    results = call_product(
+        Matmul, (), a, b, c, alpha, beta, bias, activation, out, out_dtype, explains
+    )
+    return results if explains else results[OUT]
 
 
 cpdef object call_matmul_reduce(a, b, reduction, alpha, bias, activation, out, bint explains):
@@ -162,7 +173,31 @@ cpdef object call_matmul_reduce(a, b, reduction, alpha, bias, activation, out, b
         raise TypeError(f"reduction={reduction!r} is not a name; pass one of {REDUCTIONS}")
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction={reduction!r} is unknown: {suggest(reduction, REDUCTIONS)}")
-    return call_matmul(a, b, None, alpha, 1.0, bias, activation, out, None, reduction, explains)
+    results = call_product(
+        MatmulReduce, (reduction,), a, b, None, alpha, 1.0, bias, activation, out, None, explains
+    )
+    return results if explains else results[OUT]
+
+
+cpdef object call_matmul_topk(a, b, k, largest, alpha, bias, activation, bint explains):
+    """Run `matmul_topk`. If `explains` is true, return the plan instead of running it."""
+    if type(k) is not int and (isinstance(k, bool) or not isinstance(k, Integral)):
+        raise TypeError(f"k={k!r} is not an integer; pass the number of values to keep")
+    if not isinstance(largest, (bool, np.bool_)):
+        raise TypeError(f"largest={largest!r}; pass True or False")
+    fields = (int(k), bool(largest))
+    results = call_product(
+        MatmulTopk, fields, a, b, None, alpha, 1.0, bias, activation, None, None, explains
+    )
+    return results if explains else (results[OUT], results[INDICES])
+
+
+cpdef object call_matmul_chain(a, b, v, alpha, bias, activation, out, out_dtype, bint explains):
+    """Run `matmul_chain`. If `explains` is true, return the plan instead of running it."""
+    results = call_product(
+        MatmulChain, (), a, b, v, alpha, 1.0, bias, activation, out, out_dtype, explains
+    )
+    return results if explains else results[OUT]
 
 
 def linear(
@@ -225,7 +260,7 @@ def matmul(
     array
         `out`, or a new C-contiguous array.
     """
-    return call_matmul(a, b, c, alpha, beta, bias, activation, out, out_dtype, None, False)
+    return call_matmul(a, b, c, alpha, beta, bias, activation, out, out_dtype, False)
 
 
 def matmul_reduce(a, b, reduction, *, alpha=1.0, bias=None, activation=None, out=None):
@@ -252,4 +287,51 @@ def matmul_reduce(a, b, reduction, *, alpha=1.0, bias=None, activation=None, out
     return call_matmul_reduce(a, b, reduction, alpha, bias, activation, out, False)
 
 
-linear.__module__ = matmul.__module__ = matmul_reduce.__module__ = "fuselt"
+def matmul_topk(a, b, k, *, largest=True, alpha=1.0, bias=None, activation=None):
+    """Return the best `k` along the last axis of ``activation(alpha * (a @ b) + bias)``.
+
+    A GPU never stores the product whole. No value is rounded to half precision, and the result is
+    bitwise reproducible from run to run. Ties go to the lower index, and NaN is the greatest value.
+
+    Parameters
+    ----------
+    a, b, alpha, bias, activation
+        As for `matmul`, but real.
+    k : int
+        From 0 to the length of the last axis.
+    largest : bool
+        Whether the best values are the largest or the smallest.
+
+    Returns
+    -------
+    values : array
+        Best first, in the accumulator's dtype (float32 for half-precision inputs).
+    indices : array of int64
+    """
+    return call_matmul_topk(a, b, k, largest, alpha, bias, activation, False)
+
+
+def matmul_chain(a, b, v, *, alpha=1.0, bias=None, activation=None, out=None, out_dtype=None):
+    """Compute ``activation(alpha * (a @ b) + bias) @ v``, without storing the first product whole.
+
+    The shapes and types are those of two `matmul` calls. The result is bitwise reproducible from
+    run to run.
+
+    Parameters
+    ----------
+    a, b, alpha, bias, activation
+        As for `matmul`, but real.
+    v : array, shape (N,) or (..., N, T)
+    out, out_dtype
+        As for `linear`.
+
+    Returns
+    -------
+    array
+        `out`, or a new C-contiguous array.
+    """
+    return call_matmul_chain(a, b, v, alpha, bias, activation, out, out_dtype, False)
+
+
+for function in (linear, matmul, matmul_reduce, matmul_topk, matmul_chain):
+    function.__module__ = "fuselt"

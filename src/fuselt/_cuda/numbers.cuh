@@ -173,6 +173,15 @@ __forceinline__ To bit_cast(const From& value) {
   return result;
 }
 
+// Return `value` with `change` applied to each of its 32-bit words, as a shuffle of a struct needs.
+template <class T, class Change>
+__forceinline__ T by_words(const T& value, Change change) {
+  auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (u32& word : words.at) word = change(word);
+  return bit_cast<T>(words);
+}
+
 template <class To, class From, int N>
 __forceinline__ Vector<To, N> convert_all(const Vector<From, N>& values) {
   Vector<To, N> result;

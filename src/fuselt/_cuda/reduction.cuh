@@ -1,23 +1,22 @@
-// Row reductions, in two steps. A first kernel divides each row into groups of consecutive columns
-// and stores one partial result per group, and combine_partials.cu then merges each row's partial
-// results. The order of operations is fixed and there are no atomics, so results are deterministic.
+// Reductions of a row to one value, in two steps. A first kernel divides each row into groups of
+// consecutive columns and stores one partial result per group, and combine_partials.cu then merges
+// each row's partial results. The order of operations is fixed and there are no atomics, so results
+// are deterministic.
 //
-// The reduction is a sum if IS_SUM is set, and logsumexp if IS_LOGSUMEXP is. Otherwise it is the
-// maximum if SEEKS_MAX is set and the minimum if not, and FINDS_INDEX makes it argmax or argmin,
-// with ties going to the lowest index. As in NumPy, NaN wins against every number.
+// Each reduction is a struct that holds the running state for some of one row's elements:
+// - `neutral()` is an element that changes nothing, and `empty()` is the state of no elements.
+// - `add(elements, index_of)` takes in elements that all come after the earlier ones in the row.
+//   `index_of(i)` is element i's column within the group.
+// - `merge(other)` takes in another state, and `result()` returns the reduction's value.
+// - `store` and `load` move the state to and from the partial results.
 
+#include "math.cuh"
 #include "matrix.cuh"
+#include "tree.cuh"
 
-// Combine `leaf(FIRST)` to `leaf(FIRST + N - 1)` as a balanced tree, for instruction-level
-// parallelism. The third argument of `join` is the number of leaves in the right subtree.
-template <int FIRST, int N, class Leaf, class Join>
-__forceinline__ auto as_tree(Leaf leaf, Join join) {
-  if constexpr (N == 1) {
-    return leaf(FIRST);
-  } else {
-    auto left = as_tree<FIRST, N - N / 2>(leaf, join);
-    return join(left, as_tree<FIRST + N - N / 2, N / 2>(leaf, join), N / 2);
-  }
+template <class T>
+__forceinline__ T infinity() {
+  return T(__uint_as_float(0x7f800000));
 }
 
 // Return the smallest representable number greater than x. Positive infinity is returned unchanged.
@@ -26,22 +25,111 @@ __forceinline__ double next_up(double x) {
   return fmax(__dadd_ru(x, 0x1p-1074), -0x1.fffffffffffffp1023);
 }
 
-// The running state of a reduction over some of one row's elements.
-template <class Index, class T = Work>
-struct Partial {
-  T value;      // for logsumexp, the maximum so far
-  T sum;        // only for logsumexp: the sum of exp(element - shift(value))
-  Index index;  // only with FINDS_INDEX
+template <int N, class Term>
+__forceinline__ auto sum_of(Term term) {
+  return as_tree<0, N>(term, [](auto left, auto right, int) { return add(left, right); });
+}
 
-  // Return the reduction's identity element.
-  static __forceinline__ T neutral() {
-    if constexpr (IS_SUM) return T{};
-    else return SEEKS_MAX ? -T(__uint_as_float(0x7f800000)) : T(__uint_as_float(0x7f800000));
+template <class T>
+struct Sum {
+  T total;
+
+  static __forceinline__ T neutral() { return {}; }
+  static __forceinline__ Sum empty() { return {}; }
+
+  template <int N, class IndexOf>
+  __forceinline__ void add(const Vector<T, N>& elements, IndexOf) {
+    total = ::add(total, sum_of<N>([&](int i) { return elements.at[i]; }));
   }
 
-  static __forceinline__ Partial empty() { return {neutral(), T{}, 0}; }
+  __forceinline__ void merge(const Sum& other) { total = total + other.total; }
+  __forceinline__ T result() const { return total; }
+
+  __forceinline__ void store(const Partials& to, const Row& row, i64 group) const {
+    element<T>(to.values, row, group) = total;
+  }
+
+  static __forceinline__ Sum load(const Partials& from, const Row& row, i64 group) {
+    return {element<T>(from.values, row, group)};
+  }
+};
+
+template <class T>
+struct LogSumExp {
+  T most;  // the maximum so far
+  T sum;   // of exp(element - shift(most))
+
+  static __forceinline__ T neutral() { return -infinity<T>(); }
+  static __forceinline__ LogSumExp empty() { return {neutral(), 0}; }
   static __forceinline__ T shift(T most) { return isfinite(most) ? most : 0; }
-  static __forceinline__ T best_of(T a, T b) { return SEEKS_MAX ? at_least(a, b) : at_most(a, b); }
+
+  template <int N, class IndexOf>
+  __forceinline__ void add(const Vector<T, N>& elements, IndexOf) {
+    T best = fmax(most, as_tree<0, N>([&](int i) { return elements.at[i]; },
+                                      [](T left, T right, int) { return at_least(left, right); }));
+    sum = sum * exp(most - shift(best)) +
+          sum_of<N>([&](int i) { return exp(elements.at[i] - shift(best)); });
+    most = best;
+  }
+
+  __forceinline__ void merge(const LogSumExp& other) {
+    T best = fmax(most, other.most);
+    sum = sum * exp(most - shift(best)) + other.sum * exp(other.most - shift(best));
+    most = best;
+  }
+
+  __forceinline__ T result() const { return log(sum) + shift(most); }
+
+  __forceinline__ void store(const Partials& to, const Row& row, i64 group) const {
+    element<T>(to.values, row, group) = most, element<T>(to.extras, row, group) = sum;
+  }
+
+  static __forceinline__ LogSumExp load(const Partials& from, const Row& row, i64 group) {
+    return {element<T>(from.values, row, group), element<T>(from.extras, row, group)};
+  }
+};
+
+// The maximum or the minimum. As in NumPy, NaN wins against every number.
+template <class T, bool SEEKS_MAX>
+struct Extreme {
+  T value;
+
+  static __forceinline__ T neutral() { return SEEKS_MAX ? -infinity<T>() : infinity<T>(); }
+  static __forceinline__ Extreme empty() { return {neutral()}; }
+  static __forceinline__ T better(T a, T b) { return SEEKS_MAX ? at_least(a, b) : at_most(a, b); }
+
+  template <int N>
+  static __forceinline__ T best_of(const Vector<T, N>& elements) {
+    return as_tree<0, N>([&](int i) { return elements.at[i]; },
+                         [](T left, T right, int) { return better(left, right); });
+  }
+
+  template <int N, class IndexOf>
+  __forceinline__ void add(const Vector<T, N>& elements, IndexOf) {
+    merge({best_of(elements)});
+  }
+
+  __forceinline__ void merge(const Extreme& other) { value = better(value, other.value); }
+  __forceinline__ T result() const { return value; }
+
+  __forceinline__ void store(const Partials& to, const Row& row, i64 group) const {
+    element<T>(to.values, row, group) = value;
+  }
+
+  static __forceinline__ Extreme load(const Partials& from, const Row& row, i64 group) {
+    return {element<T>(from.values, row, group)};
+  }
+};
+
+// The first column that holds the maximum or the minimum. `Index` is int within one group.
+template <class T, bool SEEKS_MAX, class Index>
+struct ArgExtreme {
+  T value;
+  Index index;
+
+  static __forceinline__ T neutral() { return Extreme<T, SEEKS_MAX>::neutral(); }
+  static __forceinline__ ArgExtreme empty() { return {neutral(), 0}; }
+
   __forceinline__ bool loses_to(T other) const {
     return value == value && !(SEEKS_MAX ? other <= value : other >= value);
   }
@@ -62,66 +150,33 @@ struct Partial {
     return N - 1 - ((__float_as_int(sum) >> 23) - 127 >> 1);
   }
 
-  // Accumulate `elements`, which must all come later in the row than the elements added so far.
-  // `index_of(i)` returns the index to record for element i.
   template <int N, class IndexOf>
   __forceinline__ void add(const Vector<T, N>& elements, IndexOf index_of) {
-    auto element = [&](int i) { return elements.at[i]; };
-    auto plus = [](T left, T right, int) { return ::add(left, right); };
-    if constexpr (IS_SUM) {
-      value = ::add(value, as_tree<0, N>(element, plus));
-    } else {
-      T best = as_tree<0, N>(element, [](T left, T right, int) { return best_of(left, right); });
-      if constexpr (IS_LOGSUMEXP) {
-        best = fmax(value, best);
-        auto power = [&](int i) { return exp(elements.at[i] - shift(best)); };
-        sum = sum * exp(value - shift(best)) + as_tree<0, N>(power, plus);
-        value = best;
-      } else if (int first = FINDS_INDEX ? index_of(find(elements, best)) : 0; loses_to(best)) {
-        value = best, index = first;
-      }
-    }
+    T best = Extreme<T, SEEKS_MAX>::best_of(elements);
+    if (int first = index_of(find(elements, best)); loses_to(best)) value = best, index = first;
   }
 
-  __forceinline__ void merge(const Partial& other) {
-    if constexpr (IS_SUM) {
-      value = value + other.value;
-    } else if constexpr (IS_LOGSUMEXP) {
-      T most = fmax(value, other.value);
-      sum = sum * exp(value - shift(most)) + other.sum * exp(other.value - shift(most));
-      value = most;
-    } else if (loses_to(other.value) || (!other.loses_to(value) && other.index < index)) {
-      *this = other;
-    }
+  __forceinline__ void merge(const ArgExtreme& other) {
+    if (loses_to(other.value) || (!other.loses_to(value) && other.index < index)) *this = other;
   }
 
-  // Merge the partial results within each group of `lanes` consecutive lanes. The whole warp must
-  // call this.
-  __forceinline__ void merge_lanes(int lanes) {
-    for (int distance = 1; distance < lanes; distance *= 2)
-      merge({shuffle_xor(value, distance), IS_LOGSUMEXP ? shuffle_xor(sum, distance) : sum,
-             FINDS_INDEX ? shuffle_xor(index, distance) : index});
-  }
+  // If the best value is the neutral one, then all elements are equal and index 0 wins.
+  __forceinline__ Index result() const { return value == neutral() ? 0 : index; }
 
   // A stored index is relative to the first column of its group, and `load` makes it absolute.
   __forceinline__ void store(const Partials& to, const Row& row, i64 group) const {
-    element<T>(to.values, row, group) = value;
-    if constexpr (IS_LOGSUMEXP) element<T>(to.extras, row, group) = sum;
-    if constexpr (FINDS_INDEX) element<int>(to.extras, row, group) = index;
+    element<T>(to.values, row, group) = value, element<int>(to.extras, row, group) = index;
   }
 
-  static __forceinline__ Partial load(const Partials& from, const Row& row, i64 group) {
-    Partial partial = {element<T>(from.values, row, group)};
-    if constexpr (IS_LOGSUMEXP) partial.sum = element<T>(from.extras, row, group);
-    if constexpr (FINDS_INDEX)
-      partial.index = group * from.width + element<int>(from.extras, row, group);
-    return partial;
-  }
-
-  __forceinline__ auto result() const {
-    // If the best value is the identity element, then all elements are equal and index 0 wins.
-    if constexpr (FINDS_INDEX) return value == neutral() ? 0 : index;
-    else if constexpr (IS_LOGSUMEXP) return log(sum) + shift(value);
-    else return value;
+  static __forceinline__ ArgExtreme load(const Partials& from, const Row& row, i64 group) {
+    return {element<T>(from.values, row, group),
+            group * from.width + element<int>(from.extras, row, group)};
   }
 };
+
+// Merge the states within each group of `lanes` consecutive lanes. The whole warp must call this.
+template <class State>
+__forceinline__ void merge_lanes(State& state, int lanes) {
+  for (int distance = 1; distance < lanes; distance *= 2)
+    state.merge(by_words(state, [&](u32 word) { return shuffle_xor(word, distance); }));
+}

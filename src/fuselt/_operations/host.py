@@ -95,3 +95,11 @@ def reduce(values: Array, reduction: Reduction) -> Array:
     most = values.max(axis=-1, keepdims=True, initial=-np.inf)
     shift = np.where(np.isfinite(most), most, 0)
     return np.log(np.exp(values - shift).sum(axis=-1)) + shift[..., 0]
+
+
+def ranking(values: Array, largest: bool) -> Array:
+    """Return the indices that order the last axis from best to worst. Ties keep their order."""
+    if not largest:
+        return np.argsort(values, axis=-1, kind="stable")
+    # Negating the values would leave NaN at the end, so sort them backwards instead.
+    return values.shape[-1] - 1 - ranking(values[..., ::-1], largest=False)[..., ::-1]

@@ -31,9 +31,9 @@ class Matmul(ActivatedOperation):
     exceeds_float16: bool = False  # alpha or beta is outside float16's normal range
 
     name = "matmul"
-    operands = ("a", "b", "bias", "c", "out")
-    required = ("a", "b")
-    written = ("out",)
+    operands: ClassVar[tuple[str, ...]] = ("a", "b", "bias", "c", "out")
+    required: ClassVar[tuple[str, ...]] = ("a", "b")
+    written: ClassVar[tuple[str, ...]] = ("out",)
     scalars = ("alpha", "alpha_imag", "beta", "beta_imag", "slope")
     in_place: ClassVar = {"c": "out"}
     have_rows: ClassVar[tuple[str, ...]] = ("a", "c", "out")
@@ -55,7 +55,7 @@ class Matmul(ActivatedOperation):
         return {"out": Result(shape, result)}
 
     def _result_shape(self, arrays: Arrays) -> tuple[Size, ...]:
-        product_shape = _product_shape(arrays["a"].shape, arrays["b"].shape)
+        product_shape = product_shape_of(arrays["a"].shape, arrays["b"].shape, ("a", "b"))
         checks.require_bias(arrays.get("bias"), product_shape[-1] if product_shape else 1)
         checks.require_broadcast(arrays, "c", product_shape)
         shape = product_shape
@@ -77,8 +77,8 @@ class Matmul(ActivatedOperation):
         has_bias_down_rows = len(views["b"].shape) == 1 and "bias" in problem.epilogue
         plan_product(builder, problem.transposed() if has_bias_down_rows else problem)
 
-    def _problem(self, views: Views, **more: View) -> Problem:
-        """Describe the call as a GEMM. `more` adds epilogue operands of the output's shape."""
+    def _problem(self, views: Views) -> Problem:
+        """Describe the call as a GEMM."""
         a, b, out = views["a"], views["b"], views["out"]
         lacks_rows, lacks_columns = len(a.shape) == 1, len(b.shape) == 1
         product_shape = out.shape if lacks_columns else (*out.shape[:-1], b.shape[-1])
@@ -94,7 +94,7 @@ class Matmul(ActivatedOperation):
                 bias.shape[-1:] if product_shape else (), bias.strides[-1:] if product_shape else ()
             )
             bias = as_matrices(bias.broadcast(product_shape))
-        more |= self.parameters_in(views, out.shape)
+        more = self.parameters_in(views, out.shape)
         out, more = as_matrices(out), {name: as_matrices(view) for name, view in more.items()}
         a = a.with_new_axis(-2) if lacks_rows else a
         b = b.with_new_axis(-2) if lacks_columns else b.transposed()
@@ -120,13 +120,17 @@ class Matmul(ActivatedOperation):
         host.apply_epilogue(product, self.activation, read, numbers)
 
 
-def _product_shape(a: tuple[Size, ...], b: tuple[Size, ...]) -> tuple[Size, ...]:
-    shapes = f"a has shape {a} and b has shape {b}"
+def product_shape_of(
+    a: tuple[Size, ...], b: tuple[Size, ...], names: tuple[str, str]
+) -> tuple[Size, ...]:
+    """Return the shape of `a @ b`. An error calls the two operands by their `names`."""
+    left, right = names
+    shapes = f"{left} has shape {a} and {right} has shape {b}"
     if not a or not b:
         raise ValueError(f"{shapes}; both need an axis, so pass a scalar as alpha")
     k = b[-2:][0]
     if a[-1] != k:
-        raise ValueError(f"{shapes}; a's last size must be {k}, the number of b's rows")
+        raise ValueError(f"{shapes}; {left}'s last size must be {k}, the number of {right}'s rows")
     pairs = list(zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))[::-1]
     if any(first != second and 1 not in (first, second) for first, second in pairs):
         raise ValueError(f"{shapes}; their axes before the last two must broadcast")

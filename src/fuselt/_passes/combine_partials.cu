@@ -4,9 +4,6 @@
 //
 // Upper-case names and types that no header declares are set at compile time by reduce.py.
 
-#include "math.cuh"
-#include "reduction.cuh"
-
 KERNEL(Arguments p) {
   const Extent& extent = p.extent;
   i64 number = blockIdx.x * i64(blockDim.y) + threadIdx.y;
@@ -14,13 +11,13 @@ KERNEL(Arguments p) {
   bool exists = number / extent.rows < extent.batches;
   i64 groups = exists ? (extent.columns + p.partials.width - 1) / p.partials.width : 0;
   wait_for_previous_kernel();
-  auto total = Partial<i64>::empty();
+  auto total = Reduction<i64>::empty();
 #pragma unroll 4
   for (i64 group = threadIdx.x; group < groups; group += blockDim.x)
-    total.merge(Partial<i64>::load(p.partials, row, group));
-  total.merge_lanes(min(blockDim.x, 32));
+    total.merge(Reduction<i64>::load(p.partials, row, group));
+  merge_lanes(total, min(blockDim.x, 32));
   if (blockDim.x > 32) {
-    __shared__ Partial<i64> of_warps[THREADS / 32];
+    __shared__ Reduction<i64> of_warps[THREADS / 32];
     auto* own = of_warps + threadIdx.y * blockDim.x / 32;
     if (threadIdx.x % 32 == 0) own[threadIdx.x / 32] = total;
     __syncthreads();

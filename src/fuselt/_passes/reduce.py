@@ -1,4 +1,4 @@
-"""Row reductions in two steps: a partial result for each group of columns, and then a merge."""
+"""Reducing each row to one value: a partial result for each group of columns, and a merge."""
 
 import math
 from collections.abc import Iterator
@@ -9,94 +9,109 @@ from typing import NamedTuple
 from fuselt._dtypes import INT32, DType
 from fuselt._jit.arguments import Extent, Matrix, epilogue_arguments
 from fuselt._jit.formulas import EpilogueFormula
-from fuselt._jit.kernel import Constant
+from fuselt._passes.groups import Groups, Partials
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import THREADS, add_kernel, all_aligned, vector_arrays, vector_width
 from fuselt._plan.steps import LaunchShape
 from fuselt._plan.work import activation_instructions, elementwise_work
-from fuselt._problem.epilogue import Epilogue, Reduction
+from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.sizes import ceil_div, ceil_power, upper
 from fuselt._problem.views import View
 
 PASS_GROUP_WIDTH = 1024  # the columns per group when reduce_rows.cu computes the partial results
 _PER_THREAD = 16  # a row gets one merging thread for about this many partial results
+# Each reduction's struct in reduction.cuh.
+_STRUCTS = {
+    "sum": "Sum<Work>",
+    "logsumexp": "LogSumExp<Work>",
+    "max": "Extreme<Work, true>",
+    "min": "Extreme<Work, false>",
+    "argmax": "ArgExtreme<Work, true, Index>",
+    "argmin": "ArgExtreme<Work, false, Index>",
+}
 
 
-class Partials(NamedTuple):
-    """The kernel argument `partials`; see reduction.cuh."""
-
-    values: Matrix
-    extras: Matrix
-    width: int
+def source_of(reduction: str | None) -> str:
+    """Return the CUDA source that defines `Reduction<Index>`."""
+    struct = _STRUCTS[reduction or ""]
+    return f'#include "reduction.cuh"\ntemplate <class Index> using Reduction = {struct};'
 
 
-class Groups(NamedTuple):
+class PartialResults(NamedTuple):
     """The scratch that holds one partial result for every `width` columns of each row."""
 
-    reduction: Reduction
     values: View
     extras: View  # the indices for argmax and argmin, or the sums for logsumexp
     width: int
 
-    @property
-    def constants(self) -> dict[str, Constant]:
-        """The compile-time constants that select the reduction in reduction.cuh."""
-        reduction = self.reduction
-        return {
-            "IS_SUM": reduction == "sum",
-            "IS_LOGSUMEXP": reduction == "logsumexp",
-            "SEEKS_MAX": reduction in ("max", "argmax", "logsumexp"),
-            "FINDS_INDEX": reduction.startswith("arg"),
-        }
-
-    def arguments(self, first_column: int = 0) -> dict[str, Partials]:
-        """Return the arguments of a kernel that starts at `first_column`, a multiple of `width`."""
-        first, views = first_column // self.width, (self.values, self.extras)
-        values, extras = (Matrix.of(v.sliced(-1, first, upper(v.shape[-1]))) for v in views)
-        return {"partials": Partials(values, extras, self.width)}
+    def argument(self, first_column: int = 0) -> Partials:
+        """Return the argument of a kernel that starts at `first_column`, a multiple of `width`."""
+        first, count = first_column // self.width, upper(self.values.shape[-1])
+        values, extras = (view.sliced(-1, first, count) for view in (self.values, self.extras))
+        return Partials.of(values, extras, self.width)
 
 
 def _block_for(lanes: int, tasks: int) -> LaunchShape:
     return LaunchShape((ceil_div(tasks * lanes, THREADS), 1, 1), (lanes, THREADS // lanes, 1))
 
 
-@contextmanager
-def reduced_in_groups(builder: Builder, epilogue: Epilogue, width: int) -> Iterator[Groups]:
-    """Yield scratch for the `with` body's kernels to fill, then add the kernel that merges it.
+def _merging_lanes(count: int) -> int:
+    return min(THREADS, ceil_power(ceil_div(count, _PER_THREAD)))
 
-    The order of the merge depends only on the number of columns and on `width`.
-    """
-    reduction, out, reduced = epilogue.reduction, epilogue.out, epilogue.array("reduced")
-    assert reduction is not None
-    assert reduced is not None
+
+def partial_results(builder: Builder, epilogue: Epilogue, width: int) -> PartialResults:
+    """Reserve the scratch for groups of `width` columns."""
+    out, reduction = epilogue.out, epilogue.reduction
     count = max(1, ceil_div(upper(out.shape[-1]), width))
-    lanes = min(THREADS, ceil_power(ceil_div(count, _PER_THREAD)))
 
     def scratch(dtype: DType) -> View:
-        return builder.scratch((*out.shape[:-1], count), dtype, column_major=lanes == 1)
+        shape = (*out.shape[:-1], count)
+        return builder.scratch(shape, dtype, column_major=_merging_lanes(count) == 1)
 
     values = extras = scratch(out.dtype)
     if reduction not in ("sum", "max", "min"):
         extras = scratch(out.dtype if reduction == "logsumexp" else INT32)
-    groups = Groups(reduction, values, extras, width)
-    yield groups
+    return PartialResults(values, extras, width)
+
+
+def combine_partials(builder: Builder, epilogue: Epilogue, results: PartialResults) -> None:
+    """Add the merge, whose order depends only on the number of columns and on the groups' width."""
+    out, reduced, (values, extras, width) = epilogue.out, epilogue.array("reduced"), results
+    assert reduced is not None
     result = reduced._replace(shape=(*reduced.shape[:-1], 1))
     add_kernel(
         builder,
         Path(__file__).with_name("combine_partials.cu"),
-        _block_for(lanes, result.max_elements),
-        constants={"Work": out.dtype, "Result": result.dtype, "ALIGNED": False, **groups.constants},
-        arguments={"extent": Extent.of(out.shape), "out": Matrix.of(result), **groups.arguments()},
+        _block_for(_merging_lanes(values.max_shape[-1]), result.max_elements),
+        constants={"Work": out.dtype, "Result": result.dtype, "ALIGNED": False},
+        arguments={
+            "extent": Extent.of(out.shape),
+            "out": Matrix.of(result),
+            "partials": results.argument(),
+        },
         writes=[result],
         work=lambda: elementwise_work(builder.target, "merge", [values, extras]),
-        summary=f"each row's {reduction}, from its groups of {width} columns",
+        summary=f"each row's {epilogue.reduction}, from its groups of {width} columns",
+        preamble=source_of(epilogue.reduction),
     )
 
 
+@contextmanager
+def reduced_in_groups(builder: Builder, epilogue: Epilogue, width: int) -> Iterator[Groups]:
+    """Yield scratch for a fused GEMM to fill, and then add the kernel that merges it."""
+    results = partial_results(builder, epilogue, width)
+    source = (
+        f'{source_of(epilogue.reduction)}\n#include "reducer.cuh"\n'
+        "template <class Places> using Reducer = OneValueReducer<Reduction<int>, Places>;"
+    )
+    yield Groups(width, source, {}, {"partials": results.argument()})
+    combine_partials(builder, epilogue, results)
+
+
 def reduce_rows(
-    builder: Builder, epilogue: Epilogue, product: View, groups: Groups, first_column: int
+    builder: Builder, epilogue: Epilogue, product: View, results: PartialResults, first_column: int
 ) -> None:
-    """Add the kernel that applies the epilogue to a piece of the product and fills `groups`."""
+    """Add the kernel that applies the epilogue to a piece of the product and fills `results`."""
     (*rows, columns), width = epilogue.out.max_shape, vector_width(product.dtype)
     lanes = min(32, ceil_power(ceil_div(columns, 4 * width)))
     is_aligned = all_aligned(
@@ -105,20 +120,19 @@ def reduce_rows(
     add_kernel(
         builder,
         Path(__file__).with_name("reduce_rows.cu"),
-        _block_for(lanes, math.prod(rows) * ceil_div(columns, groups.width)),
+        _block_for(lanes, math.prod(rows) * ceil_div(columns, results.width)),
         constants={
             "Source": product.dtype,
             "VECTOR_WIDTH": width,
             "ALIGNED": is_aligned,
-            **groups.constants,
         },
         arguments={
             "extent": Extent.of(epilogue.out.shape),
             "epilogue": epilogue_arguments(epilogue),
             "product": Matrix.of(product),
-            **groups.arguments(first_column),
+            "partials": results.argument(first_column),
         },
-        writes=[groups.values],
+        writes=[results.values],
         work=lambda: elementwise_work(
             builder.target,
             "reduce",
@@ -127,4 +141,5 @@ def reduce_rows(
         ),
         summary=str(epilogue),
         formula=EpilogueFormula.of(epilogue, product.dtype, epilogue.out.dtype),
+        preamble=source_of(epilogue.reduction),
     )

@@ -5,7 +5,7 @@
 //
 // Upper-case names and types that no header declares are set at compile time by reduce.py.
 
-#include "strided_reduction.cuh"
+#include "strided_epilogue.cuh"
 
 KERNEL(Arguments p) {
   const Extent& extent = p.extent;
@@ -15,7 +15,7 @@ KERNEL(Arguments p) {
   bool exists = number / groups / extent.rows < extent.batches;
   int length = exists ? min(width, extent.columns - left) : 0;
   wait_for_previous_kernel();
-  auto partial = Partial<int>::empty();
+  auto partial = Reduction<int>::empty();
 #pragma unroll 4
   for (int offset = threadIdx.x * VECTOR_WIDTH; offset < length;
        offset += blockDim.x * VECTOR_WIDTH) {
@@ -24,8 +24,12 @@ KERNEL(Arguments p) {
     for (int branch = 0; branch < BRANCHES; ++branch)
       products[branch] = read<Source, VECTOR_WIDTH>(
           p.product, row, branch * extent.columns + left + offset, (branch + 1) * extent.columns);
-    reduce_vector(p, row, left, offset, products, partial);
+    auto elements = strided_result(p, row, left + offset, products);
+#pragma unroll
+    for (int i = 1; i < VECTOR_WIDTH; ++i)
+      if (!ALIGNED && offset + i >= length) elements.at[i] = partial.neutral();
+    partial.add(elements, [&](int i) { return offset + i; });
   }
-  partial.merge_lanes(blockDim.x);
+  merge_lanes(partial, blockDim.x);
   if (exists && threadIdx.x == 0) partial.store(p.partials, row, number % groups);
 }

@@ -42,10 +42,12 @@ def summed_in_parts(builder: Builder, problem: Problem, count: int) -> Iterator[
     parts = builder.scratch((count, *problem.product_shape), problem.accumulator)
     a, b = (view.broadcast((count, *view.shape)) for view in (problem.a, problem.b))
     yield Problem(a, b, problem.dtype, Epilogue.of(out=parts))
-    _sum_parts(builder, problem, parts.with_axes(parts.shape[1:], parts.strides[1:]), parts)
+    sum_parts(builder, problem, parts)
 
 
-def _sum_parts(builder: Builder, problem: Problem, first: View, parts: View) -> None:
+def sum_parts(builder: Builder, problem: Problem, parts: View) -> None:
+    """Add the launch that sums `parts` along their first axis, and applies the epilogue."""
+    first = parts.with_axes(parts.shape[1:], parts.strides[1:])
     epilogue, out, count = problem.epilogue, problem.out, parts.max_shape[0]
     threads, arrays = _THREADS_PER_SM * builder.target.sm_count, [first, *vector_arrays(epilogue)]
     width = vector_width(problem.accumulator, out.dtype)
@@ -68,7 +70,7 @@ def _sum_parts(builder: Builder, problem: Problem, first: View, parts: View) -> 
             "extent": Extent.of(out.shape),
             "epilogue": epilogue_arguments(epilogue),
             "parts": Matrix.of(first),
-            "count": count,
+            "count": parts.shape[0],
             "part_stride": parts.strides[0],
         },
         writes=epilogue.outputs,

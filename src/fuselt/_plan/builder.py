@@ -284,13 +284,13 @@ class Builder:
             raise OverBudgetError
 
     @contextmanager
-    def scratch_budget(self, problem: Problem) -> Iterator[None]:
-        """Bound the scratch inside to a quarter of the problem's memory, or 256 MiB if more."""
+    def scratch_budget(self, problem: Problem, least: int = 0) -> Iterator[None]:
+        """Bound the scratch inside to a quarter of the problem's memory, 256 MiB or `least`."""
         matrices = (view.without_repeats() for view in (problem.a, problem.b, problem.out))
         size = sum(math.prod(map(lower, view.shape)) * view.dtype.itemsize for view in matrices)
         if self.options.batch_invariant:
             size = 0  # the pieces must not depend on the row count
-        budget = min(max(SCRATCH_FLOOR, size // 4), _SCRATCH_CEILING)
+        budget = max(min(max(SCRATCH_FLOOR, size // 4), _SCRATCH_CEILING), least)
         outer, self._scratch_limit = self._scratch_limit, self._scratch_top + budget
         try:
             yield

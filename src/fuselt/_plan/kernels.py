@@ -109,6 +109,12 @@ def vector_arrays(epilogue: Epilogue) -> list[View]:
     return [v for name, v in epilogue.arrays() if name not in others and not role_of(name).is_bits]
 
 
+def row_vector_bits(epilogue: Epilogue) -> int:
+    """Return a bit for each operand, in order, which is set if all of its rows are the same."""
+    vectors = epilogue.row_vectors
+    return sum(1 << index for index, name in enumerate(epilogue.operands) if name in vectors)
+
+
 def all_aligned(views: Iterable[View], width: int) -> bool:
     """Return True if matrix.cuh's ALIGNED holds for all `views`, with `width`-element vectors."""
     return all(

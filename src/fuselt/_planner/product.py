@@ -11,9 +11,11 @@ from fuselt._planner.routes import UNFUSED, can_fuse, choose
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import upper
 from fuselt._rewrites.batches import simplify_batches
+from fuselt._rewrites.chaining import chain_in_slices, chain_through_scratch
 from fuselt._rewrites.reducing import in_bands, is_too_much_for_passes, reduce_in_a_pass
 from fuselt._rewrites.regrouping import can_fold_with_passes, fold_with_passes, regroup
 from fuselt._rewrites.saving import save_from_unrounded_sums, save_in_a_pass
+from fuselt._rewrites.selecting import BYTES_PER_KEPT, select_in_a_pass
 
 MAX_MULTIPLICATIONS = 2**56  # minutes of work on any GPU; only broadcast views get there
 
@@ -21,7 +23,7 @@ MAX_MULTIPLICATIONS = 2**56  # minutes of work on any GPU; only broadcast views 
 def plan_product(builder: Builder, problem: Problem) -> None:
     """Add the steps that compute `problem`."""
     context = builder.context
-    if 0 in problem.out.shape[: -1 if problem.epilogue.reduction else None]:
+    if 0 in (*problem.out.shape[: -1 if problem.epilogue.reduction else None], problem.t):
         return
     if problem.out.max_elements * upper(problem.k) > MAX_MULTIPLICATIONS:
         raise UnsupportedError(
@@ -53,7 +55,7 @@ def _plan_folded(builder: Builder, problem: Problem) -> None:
 
 def plan_without_regrouping(builder: Builder, problem: Problem) -> None:
     """Add the steps that compute `problem` with its axes as they are. Tuning starts from here."""
-    with builder.scratch_budget(problem):
+    with builder.scratch_budget(problem, BYTES_PER_KEPT * problem.t if problem.indices else 0):
         plan = _plan_reduction if problem.epilogue.reduction else _plan_as_it_is
         plan(builder, problem)
 
@@ -83,11 +85,17 @@ def _plan_reduction(builder: Builder, problem: Problem) -> None:
 
     def banded(route: Route[Problem]) -> Route[Problem]:
         def emit_band(band: Problem) -> None:
-            route.emit(simplify_batches(band))
+            if problem.v and route.name != UNFUSED:
+                chain_in_slices(builder, simplify_batches(band), route.emit)
+            else:
+                route.emit(simplify_batches(band))
 
         return replace(route, emit=lambda whole: in_bands(builder, whole, emit_band))
 
-    in_scratch = partial(reduce_in_a_pass, builder, plan=partial(_plan_as_it_is, builder))
+    rewrite = reduce_in_a_pass
+    if problem.v or problem.indices:
+        rewrite = chain_through_scratch if problem.v else select_in_a_pass
+    in_scratch = partial(rewrite, builder, plan=partial(_plan_as_it_is, builder))
     unfused: Route[Problem] = Route(UNFUSED, in_scratch)
     if 0 in (problem.k, problem.n):
         banded(unfused).emit(problem)

@@ -23,6 +23,8 @@ from fuselt._problem.views import View
 
 EpilogueOperand: TypeAlias = View | Scalar
 Reduction: TypeAlias = Literal["sum", "max", "min", "logsumexp", "argmax", "argmin"]
+# These reduce a row to several values: its best k, or its product with the matrix `Problem.v`.
+WideReduction: TypeAlias = Literal["largest", "smallest", "chain"]
 
 
 class Role(NamedTuple):
@@ -50,8 +52,8 @@ ROLES = {
     # `saved_signs` holds only one bit per element, which is set unless z <= 0.
     "saved_z": Role(belongs_to_z=True, is_output=True),
     "saved_signs": Role(belongs_to_z=True, is_output=True, is_bits=True),
-    # `reduced` receives one value for each row, and has a column stride of 0. When it is present,
-    # `out` only gives the shape and dtype of the values being reduced, and has no memory.
+    # `reduced` receives each row's reduction. If that is one value, its column stride is 0. When it
+    # is present, `out` only gives the shape and dtype of the values to reduce, and has no memory.
     "reduced": Role(is_output=True),
 }
 SAVED = ("saved_z", "saved_signs")
@@ -121,7 +123,7 @@ class Epilogue:
     # BLAS skips the GEMM if alpha is 0, so a NaN in the product would not reach the result.
     alpha_is_zero: bool = False
     exceeds_float16: bool = False  # alpha or beta is outside float16's normal range
-    reduction: Reduction | None = None  # reduces each row of `out` to one value
+    reduction: Reduction | WideReduction | None = None  # of each row of `out`
 
     @classmethod
     def of(
@@ -167,6 +169,12 @@ class Epilogue:
         return frozenset(name for name, view in inputs if view.strides[-1] == 0)
 
     @property
+    def row_vectors(self) -> frozenset[str]:
+        """The names of the input arrays that vary along a row, and are the same in every row."""
+        inputs = ((name, view) for name, view in self.arrays() if not role_of(name).is_output)
+        return frozenset(name for name, view in inputs if view.strides[-2] == 0) - self.per_row
+
+    @property
     def is_scaled(self) -> bool:
         """Whether the accumulators are multiplied by the scales of quantised matrices."""
         return "row_scale" in self.operands or "column_scale" in self.operands
@@ -196,6 +204,10 @@ class Epilogue:
     def mapped(self, change: Callable[[View], View]) -> "Epilogue":
         """Return a copy with `change` applied to every array operand."""
         return self.with_operands(**{name: change(view) for name, view in self.arrays()})
+
+    def stored_in(self, out: View) -> "Epilogue":
+        """Return this epilogue without its reduction, writing the values to `out` instead."""
+        return replace(self.with_operands(out=out, reduced=None), reduction=None)
 
     def up_to_z(self, out: View) -> "Epilogue":
         """Return the first stage of this epilogue, which writes the pre-activation `z` to `out`."""

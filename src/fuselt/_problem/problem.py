@@ -3,17 +3,26 @@
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
-from fuselt._dtypes import FLOAT16, DType, accumulator, work_type
-from fuselt._problem.activations import Activation
+from fuselt._dtypes import FLOAT16, DType, accumulator, promote, work_type
+from fuselt._problem.activations import IDENTITY, Activation
 from fuselt._problem.epilogue import Epilogue
-from fuselt._problem.sizes import Size, size_product, upper
+from fuselt._problem.sizes import Size, size_product, static, upper
+from fuselt._problem.variables import ONE
 from fuselt._problem.views import View
 
-# "m", "n" or "k"; or a batch axis, counted from the end of a view's axes.
-Axis: TypeAlias = Literal["m", "n", "k"] | int
+# A named axis, of which "t" indexes the results of a row's reduction; or a batch axis, counted from
+# the end of a view's axes.
+Axis: TypeAlias = Literal["m", "n", "k", "t"] | int
 
-# The last two axes of each matrix. Those of the epilogue's arrays are "m" and "n".
-_AXES: dict[str, tuple[Axis, Axis]] = {"a": ("m", "k"), "b": ("n", "k"), "b_parts": ("n", "k")}
+# The last two axes of the arrays that are fields of a `Problem`.
+_FIELD_AXES: dict[str, tuple[Axis, Axis]] = {
+    "a": ("m", "k"),
+    "b": ("n", "k"),
+    "b_parts": ("n", "k"),
+    "v": ("t", "n"),
+    "indices": ("m", "t"),
+}
+_AXES: dict[str, tuple[Axis, Axis]] = {**_FIELD_AXES, "reduced": ("m", "t")}
 
 
 class Problem(NamedTuple):
@@ -30,6 +39,9 @@ class Problem(NamedTuple):
     k_varies: bool = False  # K, and not M, follows the call's row count, as in a weight's gradient
     # The scales of FP8 blocks of `a` and `b`, as cuBLASLt takes them. Such a problem is never cut.
     block_scales: tuple[View, View] | None = None
+    indices: View | None = None  # receives the columns of the largest or smallest values
+    v: View | None = None  # a chain's result is `out @ v.T`
+    continues_chain: bool = False  # the chain's result is added to that of earlier columns
 
     @property
     def m(self) -> Size:
@@ -47,6 +59,11 @@ class Problem(NamedTuple):
         return self.a.shape[-1]
 
     @property
+    def t(self) -> int:
+        """The number of values to which each row is reduced."""
+        return 1 if self.v is self.indices is None else static(self.reduced.shape[-1])
+
+    @property
     def max_mnk(self) -> tuple[int, int, int]:
         """The most that M, N and K can be."""
         return upper(self.m), upper(self.n), upper(self.k)
@@ -55,6 +72,13 @@ class Problem(NamedTuple):
     def out(self) -> View:
         """The result."""
         return self.epilogue.out
+
+    @property
+    def reduced(self) -> View:
+        """The result of a problem that has a reduction."""
+        reduced = self.epilogue.array("reduced")
+        assert reduced is not None
+        return reduced
 
     @property
     def activation(self) -> Activation:
@@ -93,15 +117,12 @@ class Problem(NamedTuple):
 
     def views(self) -> Iterator[tuple[str, View]]:
         """Yield every array, by name."""
-        yield "a", self.a
-        yield "b", self.b
-        if self.b_parts is not None:
-            yield "b_parts", self.b_parts
+        yield from ((name, view) for name in _FIELD_AXES if (view := getattr(self, name)))
         yield from self.epilogue.arrays()
 
     def with_views(self, **changes: View | None) -> "Problem":
         """Replace arrays, by name."""
-        matrices = {name: changes.pop(name) for name in _AXES if name in changes}
+        matrices = {name: changes.pop(name) for name in _FIELD_AXES if name in changes}
         return self._replace(**matrices, epilogue=self.epilogue.with_operands(**changes))  # type: ignore[arg-type]
 
     def mapped(self, change: Callable[[View], View]) -> "Problem":
@@ -119,6 +140,17 @@ class Problem(NamedTuple):
     def with_epilogue(self, epilogue: Epilogue) -> "Problem":
         """Return the same product with another epilogue."""
         return self._replace(epilogue=epilogue)
+
+    def unreduced(self, epilogue: Epilogue) -> "Problem":
+        """Return the same product with an epilogue that has no reduction."""
+        return Problem(self.a, self.b, self.dtype, epilogue)
+
+    def second_product(self, values: View) -> "Problem":
+        """Return the product of a chain's `values` with `v`."""
+        assert self.v is not None
+        earlier = {"c": self.reduced, "beta": ONE} if self.continues_chain else {}
+        epilogue = Epilogue.of(IDENTITY, out=self.reduced, **earlier)  # type: ignore[arg-type]
+        return Problem(values, self.v, promote(values.dtype, self.v.dtype), epilogue)
 
     def piece(self, axis: Axis, start: int, stop: int) -> "Problem":
         """Keep `start:stop` of an axis."""

@@ -45,7 +45,7 @@ def simplify_batches(problem: Problem) -> Problem:
     for axis in reversed(range(len(problem.batch_shape) - 1)):
         problem = _merged(problem, axis) or problem
     while rank := len(problem.batch_shape):
-        folded = _merged(problem, rank - 1, shared=("b", "b_parts"))
+        folded = _merged(problem, rank - 1, shared=("b", "b_parts", "v"))
         if folded is None:
             break
         problem = folded

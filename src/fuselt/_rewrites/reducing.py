@@ -5,41 +5,43 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fuselt._errors import UnsupportedError
-from fuselt._passes.reduce import PASS_GROUP_WIDTH, reduce_rows, reduced_in_groups
+from fuselt._passes.reduce import PASS_GROUP_WIDTH, combine_partials, partial_results, reduce_rows
 from fuselt._plan.builder import Builder, OverBudgetError
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Axis, Problem
-from fuselt._problem.sizes import ceil_div, static, upper
+from fuselt._problem.sizes import ceil_div, round_up, static, upper
+from fuselt._problem.views import View
 from fuselt._rewrites.pieces import cut_in_half, largest_batch_axis
 
-# This limit on the output elements per launch keeps every kernel's tile count from overflowing.
-_MOST_BAND_ELEMENTS = 1 << 30
-_PIECE_BYTES, _MANY_PIECES = 64 << 20, 1024
+_MOST_BAND_ELEMENTS = 1 << 40  # so that one launch takes seconds, and its tiles can be counted
+PIECE_BYTES = 64 << 20
+_MANY_PIECES = 1024
 # A piece covers at least this many columns. If it is still too large, M is split instead.
-_LEAST_COLUMNS = 8 * PASS_GROUP_WIDTH
+LEAST_COLUMNS = 8 * PASS_GROUP_WIDTH
 
 
-def _rows(problem: Problem) -> int:
+def row_count(problem: Problem) -> int:
+    """Return the most rows that the problem can have, in all of its matrices."""
     return math.prod(problem.out.max_shape[:-1])
 
 
 def is_too_much_for_passes(problem: Problem) -> bool:
-    """Return True if `reduce_in_a_pass` would need too many launches or too much scratch.
+    """Return True if storing the product in pieces would take too many launches or much scratch.
 
     A gated activation needs all N columns at once, so one whole row must fit in a piece.
     """
     row_bytes = upper(problem.n) * problem.accumulator.itemsize
-    is_too_wide = problem.activation.gated and row_bytes > _PIECE_BYTES
-    return is_too_wide or _rows(problem) * row_bytes > _MANY_PIECES * _PIECE_BYTES
+    is_too_wide = problem.activation.gated and row_bytes > PIECE_BYTES
+    return is_too_wide or row_count(problem) * row_bytes > _MANY_PIECES * PIECE_BYTES
 
 
 def in_bands(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
     """Call `plan` on ranges of rows, halving each until it fits one launch and the scratch."""
-    if problem.out.max_elements <= _MOST_BAND_ELEMENTS or _rows(problem) == 1:
+    if problem.out.max_elements <= _MOST_BAND_ELEMENTS or row_count(problem) == 1:
         with suppress(OverBudgetError), builder.scope():
             plan(problem)
             return
-    if _rows(problem) == 1:
+    if row_count(problem) == 1:
         raise UnsupportedError(
             "one row of this reduction needs more scratch than is allowed; pass fewer columns"
         )
@@ -48,30 +50,59 @@ def in_bands(builder: Builder, problem: Problem, plan: Callable[[Problem], None]
     cut_in_half(builder, problem, axis, lambda band: in_bands(builder, band, plan))
 
 
-def reduce_in_a_pass(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
-    """Call `plan` on a GEMM without an epilogue for each range of columns, and reduce its output.
+def piece_width(builder: Builder, problem: Problem, value_bytes: int, least: int) -> int:
+    """Return how many of the product's columns a piece has, if each value takes `value_bytes`.
 
-    Each GEMM writes its accumulators to scratch. A separate kernel then applies the epilogue and
-    computes partial results for each row, and a last kernel merges them.
+    Raise `OverBudgetError` if there are too many rows for a piece of `least` columns.
     """
-    n = upper(problem.n)
-    columns = _PIECE_BYTES // problem.accumulator.itemsize // _rows(problem)
-    if columns < (n if problem.activation.gated else min(n, _LEAST_COLUMNS)):
+    n, rows, is_gated = upper(problem.n), row_count(problem), problem.activation.gated
+    columns, least = PIECE_BYTES // value_bytes // rows, n if is_gated else min(n, least)
+    if columns < least and rows > 1:
         raise OverBudgetError
-    if builder.options.batch_invariant and not problem.activation.gated:
-        columns = _LEAST_COLUMNS  # under `batch_invariant`, the split of N must not depend on M
-    count = ceil_div(n, max(columns - columns % PASS_GROUP_WIDTH, 1)) if columns < n else 1
-    width = ceil_div(ceil_div(n, count), PASS_GROUP_WIDTH) * PASS_GROUP_WIDTH
+    if columns < least or builder.options.batch_invariant:  # then the cuts must not depend on M
+        columns = least
+    if columns >= n:
+        return round_up(max(n, 1), PASS_GROUP_WIDTH)
+    count = ceil_div(n, max(columns - columns % PASS_GROUP_WIDTH, 1))
+    return round_up(max(ceil_div(n, count), least), PASS_GROUP_WIDTH)
 
-    def reduce_columns(start: int, stop: int) -> None:
-        piece = problem if count == 1 else problem.piece("n", start, min(stop, static(problem.n)))
+
+def for_each_piece(
+    builder: Builder, problem: Problem, width: int, visit: Callable[[Problem, int], None]
+) -> None:
+    """Call `visit(piece, start)` for each range of `width` columns, in a scope of its own."""
+    n = upper(problem.n)
+
+    def visit_range(start: int, stop: int) -> None:
         with builder.scope():
-            sums = builder.scratch(piece.product_shape, problem.accumulator)
-            plan(piece.with_epilogue(Epilogue.of(out=sums)))
-            reduce_rows(builder, piece.epilogue, sums, groups, start)
+            visit(problem.piece("n", start, stop) if n > width else problem, start)
 
-    if count > 1:
+    if n > width:
         builder.note("works in pieces, to bound its scratch")
-    with reduced_in_groups(builder, problem.epilogue, PASS_GROUP_WIDTH) as groups:
-        if n:
-            builder.for_each_range([*range(0, n, width), n], reduce_columns)
+        builder.for_each_range([*range(0, n, width), static(problem.n)], visit_range)
+    else:
+        visit_range(0, n)
+
+
+def stored_sums(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> View:
+    """Call `plan` on the GEMM without its epilogue, and return the scratch that it writes."""
+    sums = builder.scratch(problem.product_shape, problem.accumulator)
+    plan(problem.unreduced(Epilogue.of(out=sums)))
+    return sums
+
+
+def reduce_in_a_pass(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
+    """Reduce each row to one value, from pieces of the product that `plan` computes.
+
+    A separate kernel applies the epilogue to each piece and computes partial results for each row,
+    and a last kernel merges them.
+    """
+    width = piece_width(builder, problem, problem.accumulator.itemsize, LEAST_COLUMNS)
+    results = partial_results(builder, problem.epilogue, PASS_GROUP_WIDTH)
+
+    def reduce_piece(piece: Problem, start: int) -> None:
+        reduce_rows(builder, piece.epilogue, stored_sums(builder, piece, plan), results, start)
+
+    if problem.n != 0:
+        for_each_piece(builder, problem, width, reduce_piece)
+    combine_partials(builder, problem.epilogue, results)

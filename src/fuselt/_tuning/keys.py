@@ -90,6 +90,7 @@ def stand_in_for(problem: AnyProblem) -> StandIn:
     sizes = "x".join(f"{mark}{top}" for mark, top in zip(marks, tops, strict=True))
     key = f"{sizes} {problem.activation.key} {' '.join(labels)}"
     key += f" {problem.epilogue.reduction}" if problem.epilogue.reduction else ""
+    key += f" {problem.t}" if problem.t > 1 else ""
     return StandIn(problem.with_views(**views), key)
 
 

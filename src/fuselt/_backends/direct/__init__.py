@@ -1,7 +1,8 @@
 """The `direct` backend: kernels that read matrices of any floating type and strides in place.
 
 direct.cu loads them straight into registers, which suits tiny matrices and narrow products.
-tiled.cu passes them through shared memory, which suits small layers and a short K.
+tiled.cu passes them through shared memory, which suits small layers and a short K. sweep.cu does so
+too, for a product whose rows are reduced.
 """
 
 from collections.abc import Iterator
@@ -10,10 +11,12 @@ from typing import NamedTuple
 from fuselt._backends.direct import tiled
 from fuselt._backends.direct.direct_work import direct_work
 from fuselt._backends.direct.launch import add_launches
+from fuselt._backends.direct.sweep import SWEEP_TILES, Sweep
 from fuselt._backends.direct.tiled_work import TiledWork
 from fuselt._backends.direct.tiles import TILES, TiledLayout, general_tiles, tiles_for
 from fuselt._backends.direct.tiling import Tiling, tiling_of
 from fuselt._dtypes import COMPLEXES, REALS
+from fuselt._passes.reducers import reason_not_to_fuse
 from fuselt._plan.builder import Backend, Builder, Candidate, Context
 from fuselt._plan.calibration import estimate_us
 from fuselt._plan.chooser import ranked
@@ -30,7 +33,7 @@ _BRIEF_US = 10.0  # the grids cannot shrink, so under `sm_carveout` only brief k
 
 
 class DirectConfig(NamedTuple):
-    """`tile` is one of tiled.cu's, or None for direct.cu. `tiling_of` explains the others."""
+    """`tile` is tiled.cu's or sweep.cu's, or None for direct.cu. `tiling_of` explains the rest."""
 
     tile: str | None = None
     by_rows: bool = False
@@ -39,6 +42,12 @@ class DirectConfig(NamedTuple):
 
 def _tiling(context: Context, problem: Problem, config: DirectConfig) -> Tiling:
     return tiling_of(context, problem, by_rows=config.by_rows, is_general=config.is_general)
+
+
+def _sweeps(context: Context, problem: Problem) -> Iterator[Candidate]:
+    for name, tile in SWEEP_TILES.items():
+        if (sweep := Sweep(context.target, problem, tile)).is_possible:
+            yield Candidate(DirectConfig(name), sweep.work())
 
 
 def _candidates(context: Context, problem: Problem) -> Iterator[Candidate]:
@@ -50,7 +59,7 @@ def _candidates(context: Context, problem: Problem) -> Iterator[Candidate]:
             yield Candidate(DirectConfig(str(tile), is_general=True), work_of(general))
         if not general or general[:-1] != widest[:-1]:
             yield Candidate(DirectConfig(str(tile)), work_of(widest))
-    if min(problem.max_mnk) <= _MOST_SHORT_SIDE and not problem.epilogue.reduction:
+    if min(problem.max_mnk) <= _MOST_SHORT_SIDE:
         configs = [DirectConfig(is_general=True), DirectConfig()]
         if 1 < upper(problem.m) <= _MOST_SINGLE_ROWS:
             configs += [DirectConfig(by_rows=True)]
@@ -87,27 +96,34 @@ class Direct(Backend[Problem]):
             return "takes no results this large"
         if problem.epilogue.reduction and not tiles_for(context, problem):
             return "needs compute capability 8.0 to reduce rows"
-        return None
+        return reason_not_to_fuse(problem)
 
     def candidates(self, context: Context, problem: Problem) -> Iterator[Candidate]:
         has_no_other_route = problem.epilogue.reduction and is_too_much_for_passes(problem)
         must_be_brief = context.options.sm_carveout and not has_no_other_route
-        for candidate in _candidates(context, problem):
+        for candidate in (_sweeps if problem.epilogue.reduction else _candidates)(context, problem):
             if not must_be_brief or estimate_us(context.target, candidate.work) < _BRIEF_US:
                 yield candidate
 
     def is_valid(self, config: DirectConfig) -> bool:
-        return config.tile is None or config.tile in TILES
+        return config.tile is None or config.tile in TILES or config.tile in SWEEP_TILES
 
     def emit(self, builder: Builder, problem: Problem, config: DirectConfig) -> None:
         context = builder.context
-        if problem.epilogue.reduction and TILES.get(config.tile or "") not in tiles_for(
-            context, problem
-        ):
-            config = ranked(builder.target, _candidates(context, problem))[0][1].config
-        if (tile := TILES.get(config.tile or "")) in tiles_for(context, problem):
+        if problem.epilogue.reduction:
+            _sweep_for(context, problem, config).add_launches(builder)
+        elif (tile := TILES.get(config.tile or "")) in tiles_for(context, problem):
             layout = TiledLayout.of(problem, tile)
             layout = layout.general(problem.dtype) if config.is_general else layout
             tiled.add_launch(builder, problem, layout)
         else:
             add_launches(builder, problem, _tiling(context, problem, config))
+
+
+def _sweep_for(context: Context, problem: Problem, config: DirectConfig) -> Sweep:
+    """Return the config's sweep, or the cheapest one if a stored config does not suit."""
+    tile = SWEEP_TILES.get(config.tile or "")
+    if tile and (sweep := Sweep(context.target, problem, tile)).is_possible:
+        return sweep
+    _, cheapest = ranked(context.target, _sweeps(context, problem))[0]
+    return _sweep_for(context, problem, cheapest.config)

@@ -1,4 +1,4 @@
-// Tile indexing and the scalar multiply-add, which direct.cu and tiled_product.cuh share.
+// Tile indexing and the scalar multiply-add, which the kernels of this folder share.
 
 #include "matrix.cuh"
 

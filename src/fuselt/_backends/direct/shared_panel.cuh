@@ -1,4 +1,4 @@
-// A panel is one operand's tile in one pipeline stage of tiled_product.cuh. This file has the
+// A panel is one operand's tile in one pipeline stage of tiled.cu or sweep.cu. This file has the
 // panel's layout in shared memory, and the copy that fills it from global memory.
 
 #include "async_copy.cuh"
@@ -38,12 +38,15 @@ struct Copier {
   // Chunks under 4 bytes cannot use cp.async, so they wait in these registers.
   Source held[IS_ASYNC ? 1 : RUNS][IS_ASYNC ? 1 : TURNS];
 
-  // The tile starts at row `top` of `source`, and `rows` rows of each run are in bounds.
-  __forceinline__ Copier(const Matrix& source, const Row& top, int rows, int k) : matrix(source) {
+  // The tile starts at row `top` of `source`, and `rows` rows of each run are in bounds. The first
+  // panel starts at `first_k`.
+  __forceinline__ Copier(const Matrix& source, const Row& top, int rows, int k, int first_k = 0)
+      : matrix(source) {
     int line = threadIdx.x / CHUNKS, first = threadIdx.x % CHUNKS * WIDTH;
     row = K_MAJOR ? line : first, term = K_MAJOR ? first : line;
-    rows_left = rows - row, k_left = k - term;
-    from = row_start(matrix, top.moved_to(top.index + row)) + term * matrix.column_stride;
+    rows_left = rows - row, k_left = k - first_k - term;
+    from = row_start(matrix, top.moved_to(top.index + row));
+    from += (first_k + term) * matrix.column_stride;
   }
 
   template <class Visit>

@@ -1,4 +1,4 @@
-"""Adding the launch of tiled.cu or tiled_reduce.cu to a plan."""
+"""Adding the launch of tiled.cu to a plan."""
 
 from pathlib import Path
 
@@ -6,7 +6,6 @@ from fuselt._backends.direct.launch import triggers_early
 from fuselt._backends.direct.tiled_work import TiledWork
 from fuselt._backends.direct.tiles import SUMS_PADDING, SharedMemory, TiledLayout, blocks_per_sm
 from fuselt._jit.arguments import Matrix
-from fuselt._passes.reduce import Groups, reduced_in_groups
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import THREADS, add_product_kernel
 from fuselt._plan.steps import LaunchShape
@@ -14,24 +13,13 @@ from fuselt._problem.problem import Problem
 
 
 def add_launch(builder: Builder, problem: Problem, layout: TiledLayout) -> None:
-    """Add the kernel, and for a reduction the launch that merges the tiles' results."""
-    if not problem.epilogue.reduction:
-        _add_kernel(builder, problem, layout, None)
-        return
-    columns = layout.tile.n // problem.activation.branches
-    with reduced_in_groups(builder, problem.epilogue, columns) as groups:
-        _add_kernel(builder, problem, layout, groups)
-
-
-def _add_kernel(
-    builder: Builder, problem: Problem, layout: TiledLayout, groups: Groups | None
-) -> None:
+    """Add the kernel."""
     (tile, a, b, width, _), dtype = layout, problem.dtype
     shared, stage_k = SharedMemory.of(layout, dtype), tile.stage_k(dtype)
     work = TiledWork(builder.target, problem)(layout)
     add_product_kernel(
         builder,
-        Path(__file__).with_name("tiled_reduce.cu" if groups else "tiled.cu"),
+        Path(__file__).with_suffix(".cu"),
         LaunchShape((tile.count(problem), 1, 1), (THREADS, 1, 1), shared_bytes=shared.total_bytes),
         problem,
         work,
@@ -55,13 +43,11 @@ def _add_kernel(
             "VECTOR_WIDTH": width,
             "ALIGNED": width > 1,
             "WRITES_DOWN": problem.out.is_column_major,
-            **(groups.constants if groups else {}),
         },
         arguments={
             "a": Matrix.of(problem.a),
             "b": Matrix.of(problem.b),
             "k": problem.k,
             "triggers_early": int(triggers_early(builder.target, tile.count(problem), work)),
-            **(groups.arguments() if groups else {}),
         },
     )

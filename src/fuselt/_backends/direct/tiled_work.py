@@ -44,7 +44,6 @@ class TiledWork:
         copies = stages * stage_k * (tile.m / a.width + tile.n / b.width) / THREADS
         elements = tile.m * tile.n / THREADS
         accesses, activation = elements * self._arrays / vector_width, elements * self._instructions
-        reduces = problem.epilogue.reduction is not None
         # cp.async cannot copy two bytes, so such a stage goes through registers with no prefetch.
         is_synchronous = dtype in HALVES and 1 in (a.width, b.width)
         serial = {
@@ -70,8 +69,7 @@ class TiledWork:
             "shared bytes": products * (1 / tile.warp_m + 1 / tile.warp_n) * dtype.itemsize,
             "copies": blocks * copies,
             "synchronous copies": blocks * copies * is_synchronous,
-            "accesses": blocks * accesses * (not reduces),
-            "reduced": blocks * elements * reduces,
+            "accesses": blocks * accesses,
             "partial sums": blocks * elements * tile.slices,
             "activation": blocks * activation,
         }

@@ -13,6 +13,7 @@ from fuselt._backends.hopper.presplit import presplit
 from fuselt._backends.hopper.tiles import TILES
 from fuselt._backends.hopper.work import schedules_for, work_of
 from fuselt._dtypes import COMPLEX64, FLOAT32, HALVES
+from fuselt._passes.reducers import reason_not_to_fuse
 from fuselt._passes.split_k import sum_work
 from fuselt._plan.builder import Backend, Builder, Candidate, Context, OverBudgetError
 from fuselt._plan.chooser import ranked
@@ -77,7 +78,7 @@ class Hopper(Backend[Problem]):
             return "writes float16, bfloat16 and float32, or complex64 for a complex64 product"
         if sum_type(options, problem) != problem.accumulator:
             return "cannot accumulate in float16 (allow_fp16_accumulation=True)"
-        return limits.reason_to_decline(options, problem)
+        return reason_not_to_fuse(problem) or limits.reason_to_decline(options, problem)
 
     def candidates(self, context: Context, problem: Problem) -> Iterator[Candidate]:
         """Yield the likely schedules, unless the kernel would scatter its stores or lack memory."""

@@ -38,10 +38,7 @@ __forceinline__ auto& strips_of(Held& held, int branch) {
 
 template <class T>
 __forceinline__ T shuffled(const T& value, int source_lane) {
-  auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(value);
-#pragma unroll
-  for (int i = 0; i < sizeof(T) / 4; ++i) words.at[i] = __shfl_sync(~0u, words.at[i], source_lane);
-  return bit_cast<T>(words);
+  return by_words(value, [&](u32 word) { return __shfl_sync(~0u, word, source_lane); });
 }
 
 // Transpose within each quad of lanes, so that word j of lane t becomes word t of lane j.

@@ -1,9 +1,7 @@
 // The consumers' main loop for float32, on the bfloat16 parts of float32_parts.cuh.
 //
-// Of the nine products of three parts by three, the six largest are summed. The other three are
-// each under 2^-24 of the whole. With two parts, three of the four products are summed. Tensor
-// cores truncate their running sum, so the smallest products go first, and the sum of a short run
-// of stages is then added to a second set of accumulators with proper rounding.
+// With three parts, six products are summed and each stage is rounded; see bfloat16_parts.cuh. With
+// two parts, three of the four products are summed, and a run of stages is rounded together.
 //
 // Keep this loop short. On an H200, only one other instruction in four clocks runs beside wgmma for
 // free, and each further one stops the tensor cores for about a clock.
@@ -32,14 +30,12 @@ __forceinline__ void start_part_products(Sums& sums, Parts (&a)[WGMMA_STEPS], u3
 #pragma unroll
     for (auto& part : parts.of) pin(part.at);
   fence_for_products();
+  for_each_part_product<PARTS>([&](int i, int j) {
 #pragma unroll
-  for (int order = PARTS - 1; order >= 0; --order)
-#pragma unroll
-    for (int i = order; i >= 0; --i)
-#pragma unroll
-      for (int step = 0; step < WGMMA_STEPS; ++step)
-        wgmma(sums, a[step].of[i], part_descriptor(b, order - i, step),
-              accumulates || i < PARTS - 1 || step > 0);
+    for (int step = 0; step < WGMMA_STEPS; ++step)
+      wgmma(sums, a[step].of[i], part_descriptor(b, j, step),
+            accumulates || i < PARTS - 1 || step > 0);
+  });
   commit_products();
 }
 

@@ -1,16 +1,15 @@
 // Splitting float32 values into PARTS bfloat16 parts, and the layout of the parts of `b`.
 //
-// Three parts add up to the value exactly. bfloat16 has float32's exponent range, so the low parts
-// of a value under 2^-110 would underflow. Every value is therefore scaled by 2^16 first, which
-// makes the split exact down to the smallest subnormal. The price is that huge values overflow.
-// That shows as a sum that is not finite, which float32_redo.cuh then computes again.
+// bfloat16_parts.cuh has the method for three parts, and float32_redo.cuh its slow path.
 //
 // Two parts are what bf16x3 uses. They are not scaled, and nothing is computed again, so the parts
 // themselves must put infinities where IEEE does. An infinity goes in the low part, because that is
 // multiplied only by the other value's high part, which has that value's sign.
 
+#include "bfloat16_parts.cuh"
+
 constexpr bool IS_EXACT = PARTS == 3;
-constexpr float PART_SCALE = IS_EXACT ? 0x1p16f : 1;
+constexpr float PART_SCALE = IS_EXACT ? EXACT_SCALE : 1;
 // A stage's sum cannot overflow if the scaled values are under this in `b`, and under 2^64 in `a`.
 constexpr float SAFE_SCALED_B = 0x1p58f;
 constexpr int STAGE_K = 32, WGMMA_K = 16, WGMMA_STEPS = STAGE_K / WGMMA_K;
@@ -31,9 +30,6 @@ constexpr int k_at(int position) {
 
 using Eight = Vector<float, 8>;  // consecutive along K
 
-__forceinline__ float first_of(u32 pair) { return __uint_as_float(pair << 16); }
-__forceinline__ float second_of(u32 pair) { return __uint_as_float(pair & 0xFFFF0000); }
-
 // Eight values in each part: a lane's wgmma fragment of `a`, or a core matrix's row of `b`.
 struct Parts {
   Vector<u32, 4> of[PARTS];
@@ -41,20 +37,20 @@ struct Parts {
   // Split two values into word `i` of every part.
   template <bool IS_B>
   __forceinline__ void set(int i, float first, float second) {
+    auto keep = [&](auto parts) {
+#pragma unroll
+      for (int part = 0; part < PARTS; ++part) of[part].at[i] = parts.at[part];
+    };
     if constexpr (IS_EXACT) {
-      first *= PART_SCALE, second *= PART_SCALE;
-      of[0].at[i] = narrow_pair<bf16>(first, second);
+      keep(exact_parts(first, second));
     } else {
       // The low part of `a` is multiplied before the infinity of `b` is, so that must not overflow.
       auto high = [](float value) { return IS_B && isinf(value) ? copysignf(1, value) : value; };
+      u32 highest;
       asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;"
-          : "=r"(of[0].at[i])
+          : "=r"(highest)
           : "f"(high(second)), "f"(high(first)));
-    }
-#pragma unroll
-    for (int part = 1; part < PARTS; ++part) {
-      first -= first_of(of[part - 1].at[i]), second -= second_of(of[part - 1].at[i]);
-      of[part].at[i] = narrow_pair<bf16>(first, second);
+      keep(parts_from<PARTS>(highest, first, second));
     }
   }
 

@@ -33,16 +33,6 @@ __forceinline__ bool may_a_overflow(const Parts (&a)[WGMMA_STEPS]) {
   return __any_sync(~0u, squares);
 }
 
-// Return true if any of the sums is not finite, and also for some that are merely large. This tests
-// two of them with each instruction.
-template <int N>
-__forceinline__ bool may_be_non_finite(const float (&sums)[N]) {
-  float probes[4] = {};
-#pragma unroll
-  for (int i = 0; i < N / 2; ++i) probes[i % 4] = fmaf(sums[2 * i], sums[2 * i + 1], probes[i % 4]);
-  return !isfinite((probes[0] + probes[1]) + (probes[2] + probes[3]));
-}
-
 // Make every total NaN in each of the lane's two rows that has a NaN in this stage of `a`. Data
 // with missing values then needs no sums at all. `top` is the warp's first row.
 template <int N>

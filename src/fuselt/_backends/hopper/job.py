@@ -20,6 +20,7 @@ from fuselt._backends.hopper.tiles import (
 from fuselt._dtypes import COMPLEX64, FLOAT8S, FLOAT32, DType
 from fuselt._jit.arguments import TMA_BATCH_AXES
 from fuselt._jit.wgmma import SLAB, SWIZZLE_BYTES
+from fuselt._passes.reducers import Reducer, tiles_per_span
 from fuselt._plan.builder import Context
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.precision import may_split
@@ -30,7 +31,9 @@ from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, divisor, round_up, upper
 
 _BAND_ROWS = 2048  # makes a wave of tiles cover a roughly square part of the output
-_LEAST_SPANS_DOWN, _LEAST_WAVES = 8, 16  # keep the cost of the last, partial wave small
+_LEAST_SPANS = 8  # if a wave's rows of `a` would not stay in L2, this many blocks share them
+# A consumer thread's registers, with and without a splitter, and those that hold no sums.
+_CONSUMER_REGISTERS, _SPARE_REGISTERS = {True: 208, False: 240}, 48
 # More GELUs than this in a thread's epilogue overflow the instruction cache.
 _MOST_UNROLLED_GELUS = 600
 _MOST_SPLIT_WAVES = 3  # so that the partial sums of split-K stay in L2
@@ -83,7 +86,7 @@ class Job(NamedTuple):
     b_is_k_major: bool
     gathers_short_runs: bool  # `a` is M-major, with fewer rows than a TMA box
     result_bytes: int  # of one element of the result
-    reduces: bool  # the epilogue reduces each row, so almost nothing is stored
+    reducer: Reducer | None  # the epilogue reduces each row, so almost nothing is stored
     stores_by_tma: bool
     activation_cost: float  # the epilogue's instruction count, relative to GELU's
     saves: bool  # the pre-activation is stored too, for a backward pass
@@ -132,7 +135,7 @@ class Job(NamedTuple):
             b_is_k_major=b_form.is_k_major,
             gathers_short_runs=not a_form.is_k_major and m < SLAB,
             result_bytes=problem.out.dtype.itemsize // reals,
-            reduces=reduces,
+            reducer=Reducer.of(problem, 4, splits_float32=True) if reduces else None,
             stores_by_tma=reduces or bool(tma_outputs(problem)),
             activation_cost=problem.epilogue.instructions / GELU.instructions,
             saves="saved_z" in problem.epilogue,
@@ -149,6 +152,11 @@ class Job(NamedTuple):
     def steps(self) -> int:
         """The iterations of one tile's main loop, each of which consumes a pipeline stage."""
         return ceil_div(self.k_bytes, SWIZZLE_BYTES)
+
+    @property
+    def reduces(self) -> bool:
+        """Whether the epilogue reduces each row."""
+        return self.reducer is not None
 
     @property
     def mn_major_matrices(self) -> int:
@@ -177,6 +185,16 @@ class Job(NamedTuple):
         holds_more = self.matrix_addends or self.parameter_arrays or self.is_scaled or self.reduces
         return tile.accumulators <= (128 if holds_more else 192)
 
+    def _has_room_for_reducer(self, schedule: Schedule) -> bool:
+        """Return True if the reducer's state fits in the registers beside the accumulators."""
+        if self.reducer is None or self.reducer.kind == "one value":
+            return True
+        tile, is_split = schedule.tile, self.parts > 1
+        in_main_loop = is_split * (tile.accumulators + 8 * self.parts)
+        passing = max(in_main_loop, self.reducer.passing_registers(tile.warp_rows))
+        needed = tile.accumulators + self.reducer.registers(tile.warp_rows) + passing
+        return needed + _SPARE_REGISTERS <= _CONSUMER_REGISTERS[is_split and not schedule.presplits]
+
     def can_run(self, schedule: Schedule) -> bool:
         """Return True if a schedule, which may have been tuned for other sizes, is possible."""
         (tile, cluster, splits, presplits), job = schedule, self.under(schedule)
@@ -186,7 +204,7 @@ class Job(NamedTuple):
             is_offered = tile in (PRESPLIT_TILES if presplits else FLOAT32_TILES)
         else:
             is_offered = tile not in FLOAT32_ONLY_TILES
-        has_mode = presplits in self.presplit_modes
+        has_mode = presplits in self.presplit_modes and self._has_room_for_reducer(schedule)
         return is_offered and has_mode and cluster <= self.sm_count and job.suits(tile)
 
     def schedules(self, tiles: Iterable[Tile] = TILES.values()) -> list[Schedule]:
@@ -217,28 +235,43 @@ class Job(NamedTuple):
         )
 
     def tiles(self, schedule: Schedule) -> int:
-        """Count the tiles, including the empty ones that complete a cluster."""
-        down = round_up(ceil_div(self.m, schedule.tile.m), schedule.cluster)
-        return down * ceil_div(self.n, schedule.tile.n) * self.batches
+        """Count the tiles."""
+        return self._bands(schedule, schedule.tile.m) * ceil_div(self.n, schedule.tile.n)
 
     def blocks(self, schedule: Schedule) -> int:
         """Return the size of the grid."""
         most = self.sm_count - self.sm_count % schedule.cluster
         return min(self.tiles(schedule), most)
 
-    def span_tiles(self, tile: Tile) -> int:
-        """Return how many tiles along N a block reduces before it stores a partial result."""
-        rows = 2 * tile.m  # see scheduler.cuh
-        stays_in_l2 = rows * self.k_bytes * self.sm_count <= self.target.l2_bytes // 2
-        if not (self.reduces and stays_in_l2) or self.m < _LEAST_SPANS_DOWN * rows:
-            return 1
-        across = ceil_div(self.n, tile.n)
-        tiles = self.batches * ceil_div(self.m, rows) * across
-        most = max(1, tiles // (_LEAST_WAVES * self.sm_count))
-        return ceil_div(across, ceil_div(across, most))
+    def _bands(self, schedule: Schedule, rows: int) -> int:
+        """Count the ranges of that many rows, including the empty ones that complete a cluster."""
+        return self.batches * round_up(ceil_div(self.m, rows), schedule.cluster)
 
-    def band_height(self, tile: Tile) -> int:
-        """Return how many tiles the blocks walk along M before they advance along N."""
+    def span_tiles(self, schedule: Schedule) -> int:
+        """Return how many tiles along N a block reduces before it stores its partial results."""
+        tile = schedule.tile
+        if self.reducer is None or (
+            self.reducer.kind == "one value" and self.m <= tile.swept_m // 2
+        ):
+            return 1
+        stays_in_l2 = tile.swept_m * self.k_bytes * self.sm_count <= self.target.l2_bytes // 2
+        bands, across = self._bands(schedule, tile.swept_m), ceil_div(self.n, tile.n)
+        slots, least = (
+            self.sm_count - self.sm_count % schedule.cluster,
+            1 if stays_in_l2 else _LEAST_SPANS,
+        )
+        return tiles_per_span(self.reducer, bands, across, tile.n // self.branches, slots, least)
+
+    def waves(self, schedule: Schedule) -> int:
+        """Count the tiles of the busiest block."""
+        tile, span = schedule.tile, self.span_tiles(schedule)
+        rows = tile.swept_m if span > 1 else tile.m
+        spans = self._bands(schedule, rows) * ceil_div(ceil_div(self.n, tile.n), span)
+        return ceil_div(spans, self.blocks(schedule)) * span * rows // tile.m
+
+    def band_height(self, schedule: Schedule) -> int:
+        """Return how many spans the blocks walk along M before they advance along N."""
         if self.n * self.k_bytes <= self.target.l2_bytes // 4:
             return 2  # `b` stays in L2 in any order, so walk along N and read `a` only once
-        return _BAND_ROWS // tile.m
+        tile = schedule.tile
+        return _BAND_ROWS // (tile.swept_m if self.span_tiles(schedule) > 1 else tile.m)

@@ -11,10 +11,10 @@ from fuselt._backends.hopper.work import work_of
 from fuselt._dtypes import BFLOAT16, FLOAT32
 from fuselt._jit.arguments import TensorMap
 from fuselt._jit.wgmma import SWIZZLE_BYTES, Place, wgmma_source
-from fuselt._passes.reduce import Groups, reduced_in_groups
+from fuselt._passes.groups import Groups
 from fuselt._passes.split_k import summed_in_parts
 from fuselt._plan.builder import Builder
-from fuselt._plan.kernels import add_product_kernel, all_aligned
+from fuselt._plan.kernels import add_product_kernel, all_aligned, row_vector_bits
 from fuselt._plan.precision import compute_type, full_compute_type
 from fuselt._plan.steps import LaunchShape
 from fuselt._problem.epilogue import role_of
@@ -57,9 +57,9 @@ def add_launch(
     if schedule.splits > 1:
         with summed_in_parts(builder, problem, schedule.splits) as partial:
             _add_kernel(builder, partial, job, schedule, presplit, None)
-    elif problem.epilogue.reduction:
-        width = job.span_tiles(schedule.tile) * schedule.tile.n // job.branches
-        with reduced_in_groups(builder, problem.epilogue, width) as groups:
+    elif job.reducer:
+        width = job.span_tiles(schedule) * schedule.tile.n // job.branches
+        with job.reducer.in_groups(builder, problem, width) as groups:
             _add_kernel(builder, problem, job, schedule, presplit, groups)
     else:
         _add_kernel(builder, problem, job, schedule, presplit, None)
@@ -101,7 +101,6 @@ def _add_kernel(
         TensorMap.of_matrices(v, (PATCH_ROWS, patch_columns)) for v in tma_outputs(problem)
     )
     vectors, matrices = addends(problem)
-    names = problem.epilogue.operands
     inputs = (view for name, view in problem.epilogue.arrays() if not role_of(name).is_output)
     reads_out = any(view.address == problem.out.address for view in inputs)
     # There are two consumers and a producer, and a splitter unless `b` comes as the wgmma reads it.
@@ -119,7 +118,8 @@ def _add_kernel(
             "TILE_M": tile.m,
             "TILE_N": tile.n,
             "PINGPONG": tile.is_pingpong,
-            "SWEEPS": job.span_tiles(tile) > 1,
+            "SWEEPS": job.span_tiles(schedule) > 1,
+            "SCRAMBLES": problem.indices is not None,
             "SUMS_BY_STAGE": job.sums_by_stage,
             "SPLITS_K": splits > 1,
             "PARTS": job.parts,
@@ -134,8 +134,8 @@ def _add_kernel(
             "STORES_BY_TMA": bool(stores),
             "ALIGNED": all_aligned(matrices.values(), 8),
             "HOLDS_ADDEND": job.holds_addend,
-            "OPERANDS": len(names),
-            "ROW_VECTORS": sum(1 << index for index, name in enumerate(names) if name in vectors),
+            "OPERANDS": len(problem.epilogue.operands),
+            "ROW_VECTORS": row_vector_bits(problem.epilogue),
             "ROW_VECTORS_ALIGNED": all_aligned(vectors.values(), 2 * job.branches),
             **(groups.constants if groups else {}),
         },
@@ -150,10 +150,10 @@ def _add_kernel(
             "unsafe_bytes": presplit.unsafe.max_bytes if presplit else 0,
             "keeps_tiles_apart": int(reads_out or groups is not None),
             "span_columns": groups.width if groups else 0,
-            "band_height": job.band_height(tile),
-            **(groups.arguments() if groups else {}),
+            "band_height": job.band_height(schedule),
+            **(groups.arguments if groups else {}),
         },
-        preamble=_wgmma_source(problem, job, tile),
+        preamble=_wgmma_source(problem, job, tile) + (f"\n{groups.source}" if groups else ""),
         compute_type=compute_type(builder.options, problem)
         if job.parts == 1
         else full_compute_type(FLOAT32),

@@ -58,7 +58,9 @@ def axis_past_limits(options: Options, problem: Problem, *, presplits: bool) -> 
     batch, (m, n, k) = [upper(size) for size in problem.batch_shape], problem.max_mnk
     if len(batch) > TMA_BATCH_AXES:
         return batch.index(min(batch)) - len(batch) - 2
-    if max(m, upper(problem.batches) * (m // 64 + 2) * (n // 16 + 1)) > _MOST_INDICES:
+    # The scratch for a reduction's partial results limits its spans to far fewer than this.
+    across = 1 if problem.epilogue.reduction else n // 16 + 1
+    if max(m, upper(problem.batches) * (m // 64 + 2) * across) > _MOST_INDICES:
         return axis_of_rows(problem)
     if not _weight_fits(options, problem, presplits=presplits):
         is_long = k > max(m, n) or n <= GROUP_ROWS  # fewer columns take no less scratch

@@ -18,6 +18,7 @@
 #include "layout.cuh"
 #include "pipeline.cuh"
 #include "scheduler.cuh"
+#include "tile_order.cuh"
 #include "wgmma.cuh"
 
 // Issue the TMA loads for the stage that starts at `k`. Each block of a cluster loads its own part
@@ -71,13 +72,16 @@ __forceinline__ void produce(const Arguments& p, const Scheduler& scheduler, Til
   // difference where the next kernel's launch is triggered.
   for (int span = 0; scheduler.has_span(span); first = scheduler.first_tile(++span))
 #pragma unroll 1
-    for (int i = 0; i < SPAN_HEIGHT * scheduler.tiles_across(p, first); ++i)
+    for (TileOrder<SCRAMBLES> order(scheduler.tiles_across(p, first)); order.has_tile();
+         order.advance())
 #pragma unroll 1
-      for (int k = 0; k < int(p.k); k += TILE_K, ring.advance()) {
-        ring.wait_until_empty();
-        ring.expect_bytes(p.stage_bytes);
-        load_stage<CLUSTER>(p, first.moved(i % SPAN_HEIGHT, i / SPAN_HEIGHT), k, rank, ring);
-      }
+      for (int down = 0; down < SPAN_HEIGHT; ++down)
+#pragma unroll 1
+        for (int k = 0; k < int(p.k); k += TILE_K, ring.advance()) {
+          ring.wait_until_empty();
+          ring.expect_bytes(p.stage_bytes);
+          load_stage<CLUSTER>(p, first.moved(down, order.tile()), k, rank, ring);
+        }
   // The other block's consumers arrive on this block's mbarriers, so this block must not exit until
   // they have released every stage.
   if constexpr (CLUSTER > 1)
@@ -156,10 +160,12 @@ __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Til
   for (; scheduler.has_span(span); first = scheduler.first_tile(span += 1 + ALTERNATES_SPANS)) {
     int down = warpgroup % SPAN_HEIGHT, across = scheduler.tiles_across(p, first);
     first.row += down * TILE_M + first_slab * SLAB + warp % 4 * PATCH_ROWS;
+    epilogue.start_span(p, first);
 #pragma unroll 1
-    for (int i = 0; i < across; ++i, turn += 1 + PINGPONG) {
-      Tile tile = first.moved(0, i);
-      bool is_last = down == SPAN_HEIGHT - 1 && i == across - 1 && !scheduler.has_span(span + 1);
+    for (TileOrder<SCRAMBLES> order(across); order.has_tile();
+         order.advance(), turn += 1 + PINGPONG) {
+      Tile tile = first.moved(0, order.tile());
+      bool is_last = down == SPAN_HEIGHT - 1 && order.is_last() && !scheduler.has_span(span + 1);
       HeldInputs held;
       if constexpr (HOLDS_INPUTS) held = prefetch_epilogue(p, tile);
       Accumulators sums;
@@ -172,7 +178,7 @@ __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Til
       if constexpr (!HOLDS_INPUTS) held = prefetch_epilogue(p, tile);
       epilogue.apply(p, tile, held, sums);
     }
-    epilogue.end_span(p, first);
+    epilogue.end_span(p);
   }
   epilogue.drain();
 }

@@ -17,9 +17,9 @@ struct Tile {
 };
 
 // A span is the unit of work that the scheduler gives to a block, and is normally one tile. With
-// SWEEPS, which only row reductions use, a span is `span_columns` wide and is swept from left to
-// right, so that partial results stay in registers from tile to tile. With PINGPONG as well, a span
-// is two tiles high, with one row of tiles for each warpgroup.
+// SWEEPS, which only row reductions use, a span is `span_columns` wide and is swept tile by tile,
+// so that partial results stay in registers. With PINGPONG as well, a span is two tiles high, with
+// one row of tiles for each warpgroup.
 constexpr int SPAN_HEIGHT = SWEEPS && PINGPONG ? 2 : 1, SPAN_ROWS = SPAN_HEIGHT * TILE_M;
 __forceinline__ u32 span_width(const Arguments& p) { return SWEEPS ? p.span_columns : RESULT_N; }
 

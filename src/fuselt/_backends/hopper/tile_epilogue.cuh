@@ -79,6 +79,7 @@ class TileEpilogue {
     });
   }
 
-  __forceinline__ void end_span(const Arguments&, const Tile&) const {}
+  __forceinline__ void start_span(const Arguments&, const Tile&) const {}
+  __forceinline__ void end_span(const Arguments&) const {}
   __forceinline__ void drain() const { staging.drain(); }
 };

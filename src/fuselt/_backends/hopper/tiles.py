@@ -25,6 +25,16 @@ class Tile(NamedTuple):
         """The accumulator registers of each consumer thread."""
         return self.m * self.n // (128 if self.is_pingpong else 256)
 
+    @property
+    def warp_rows(self) -> int:
+        """The rows of each consumer warp."""
+        return self.m // (4 if self.is_pingpong else 8)
+
+    @property
+    def swept_m(self) -> int:
+        """The rows of a span that is several tiles wide; see scheduler.cuh."""
+        return self.warp_rows * _CONSUMER_WARPS
+
     def __str__(self) -> str:
         return f"{'pingpong' if self.is_pingpong else 'cooperative'} {self.m}x{self.n}"
 

@@ -10,7 +10,7 @@ from fuselt._jit.wgmma import SWIZZLE_BYTES
 from fuselt._plan.calibration import estimate_us
 from fuselt._plan.compiling import TYPICAL_ROWS, best_few
 from fuselt._plan.work import COLD_ROWS, Reuse, Traffic, Work, type_label
-from fuselt._problem.sizes import bucket_top, ceil_div
+from fuselt._problem.sizes import bucket_top
 
 # Tensor cores take as long on a byte of K in any type, so this is M x N x bytes for each clock.
 _TENSOR_RATE = 4096
@@ -32,9 +32,9 @@ def _traffic(job: Job, schedule: Schedule) -> Traffic:
     )
     size = job.batches * (job.m * job.k_bytes + weights) + addends
     size += one_array * ((not job.reduces) + job.saves * job.branches)
-    if job.reduces:
-        spans = job.tiles(schedule) // job.span_tiles(schedule.tile)
-        size += spans * schedule.tile.m * _PARTIAL_BYTES
+    if job.reducer:
+        spans = job.tiles(schedule) // job.span_tiles(schedule)
+        size += spans * schedule.tile.m * _PARTIAL_BYTES * job.reducer.kept
     cold = weights * job.batches * job.has_cold_weight * (not schedule.presplits)
     unaligned = one_array * (not job.stores_by_tma)
     written = one_array * (not job.reduces)
@@ -56,7 +56,7 @@ def work_of(job: Job, schedule: Schedule) -> Work:
         job.tiles(schedule),
         job.blocks(schedule),
     )
-    waves, sm_count = ceil_div(tiles, blocks), job.target.sm_count
+    waves, sm_count = job.waves(schedule), job.target.sm_count
     busy, steps = tiles / waves / sm_count, waves * job.steps  # `busy` is a share of the SMs
 
     # The rows that one stage loads. A row costs more if it starts in the middle of an L2 line.
@@ -86,6 +86,9 @@ def work_of(job: Job, schedule: Schedule) -> Work:
         "reduced": elements * job.reduces,
         "tiles": 1,
     }
+    if job.reducer:
+        span = job.span_tiles(schedule)
+        epilogue |= job.reducer.counts(tile.warp_rows, tile.n // job.branches, span)
     # Under ping-pong, each epilogue but the last runs beside the other warpgroup's main loop.
     hidden = (waves - 1) * tile.is_pingpong
     kind, exposed = ("last", 1) if tile.is_pingpong else ("cooperative", waves)

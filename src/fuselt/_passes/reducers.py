@@ -1,0 +1,122 @@
+"""The reducers that a GEMM kernel can run on its own results, and what each costs that kernel.
+
+A reducer keeps some state for each row in registers while the kernel sweeps across a span, which is
+one group of columns. reducer.cuh describes the interface.
+"""
+
+import math
+from contextlib import AbstractContextManager
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from fuselt._dtypes import FLOAT32, FLOAT64, HALVES, DType, accumulator, promote
+from fuselt._passes.chain import chained_in_groups, slice_width
+from fuselt._passes.groups import Groups
+from fuselt._passes.reduce import reduced_in_groups
+from fuselt._passes.select import selected_in_groups
+from fuselt._plan.builder import Builder
+from fuselt._plan.work import Counts
+from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import ceil_div, ceil_power
+
+_LIST_BYTES = 512  # of a row's values, in the longest sorted list that fits in registers
+_LEAST_LIST = 16
+_MOST_FMA_COLUMNS = 4  # of `v`. With more, the tensor cores repay their padding to 8
+# A lane adds up a span's terms one after another, so a wider span would lose accuracy.
+_WIDEST_SUM = 1 << 18
+_WIDEST_SPAN = 1 << 30
+# Starting a span costs as much as this many columns. A search must fill each row's list again.
+_STARTING_COLUMNS, _STARTING_COLUMNS_PER_K = 64, 300
+_MOST_WAVES = 16  # after this many, the last wave's idle SMs hardly matter
+
+
+def reason_not_to_fuse(problem: Problem) -> str | None:
+    """Return why no reducer can take `problem`, or None."""
+    most = _LIST_BYTES // problem.out.dtype.itemsize
+    return f"keeps no more than the best {most}" if problem.indices and problem.t > most else None
+
+
+class Reducer(NamedTuple):
+    """One reducer, in a kernel where `lanes` lanes share each row."""
+
+    kind: Literal["one value", "top-k", "chain"]
+    lanes: int
+    dtype: DType  # of the values, or in which a chain's second product multiplies
+    kept: int = 1  # the results for each row
+    capacity: int = 1  # the most results that the same compiled kernel can keep
+    uses_mma: bool = False
+
+    @classmethod
+    def of(cls, problem: Problem, lanes: int, *, splits_float32: bool) -> "Reducer":
+        """Choose the reducer. Four lanes to a row means that they have the tensor cores' layout."""
+        dtype = problem.out.dtype
+        if problem.indices:
+            return cls("top-k", lanes, dtype, problem.t, max(_LEAST_LIST, ceil_power(problem.t)))
+        if problem.v is None:
+            return cls("one value", lanes, dtype)
+        dtype, kept = promote(dtype, problem.v.dtype), slice_width(problem)
+        pays = kept > _MOST_FMA_COLUMNS and (dtype == FLOAT64 or splits_float32)
+        uses_mma = lanes == 4 and (dtype in HALVES or pays)
+        least = 8 if uses_mma else _MOST_FMA_COLUMNS if kept > 1 else 1
+        return cls("chain", lanes, dtype, kept, max(least, ceil_power(kept)), uses_mma)
+
+    def registers(self, warp_rows: int) -> int:
+        """Return how many registers each lane of a warp with that many rows holds throughout."""
+        words, lane_rows = accumulator(self.dtype).itemsize // 4, warp_rows * self.lanes // 32
+        if self.kind == "top-k":
+            return lane_rows * (self.capacity // self.lanes + 1) * (words + 1)
+        if self.kind == "chain":
+            return lane_rows * self.capacity * words // (self.lanes if self.uses_mma else 1)
+        return lane_rows * (words + 1)
+
+    def passing_registers(self, warp_rows: int) -> int:
+        """Return how many more registers a lane needs while it takes in a tile."""
+        if not self.uses_mma or self.dtype == FLOAT64:
+            return 0
+        return self.registers(warp_rows) * (1 + (self.dtype == FLOAT32)) + warp_rows
+
+    def counts(self, warp_rows: int, tile_columns: int, span_tiles: int) -> Counts:
+        """Count one warp's work on an average tile, beyond what a sum takes."""
+        elements, lane_rows = warp_rows * tile_columns / 32, warp_rows * self.lanes / 32
+        entries = self.kept * math.log1p(tile_columns * span_tiles / self.kept)
+        insertions = lane_rows * entries / span_tiles * (self.kind == "top-k")
+        products = elements * self.capacity * (self.kind == "chain")
+        is_split = self.uses_mma and self.dtype == FLOAT32
+        return {
+            "insertions": insertions,
+            "moved entries": insertions * self.capacity / self.lanes,
+            "chained FMAs": products * (not self.uses_mma),
+            "chained MMAs": products * self.uses_mma * (6 if is_split else 1),
+            "split values": elements * is_split,
+        }
+
+    def in_groups(
+        self, builder: Builder, problem: Problem, width: int
+    ) -> AbstractContextManager[Groups]:
+        """Enter a block whose kernel fills the groups. The merge is added when the block ends."""
+        if self.kind == "top-k":
+            return selected_in_groups(builder, problem, width, self.capacity)
+        if self.kind == "chain":
+            return chained_in_groups(builder, problem, width, self.capacity, self.uses_mma)
+        return reduced_in_groups(builder, problem.epilogue, width)
+
+
+@lru_cache(maxsize=1024)
+def tiles_per_span(
+    reducer: Reducer, bands: int, across: int, tile_columns: int, slots: int, least_spans: int
+) -> int:
+    """Return the span's width that finishes soonest, if the GPU runs `slots` spans at a time.
+
+    The product has `bands` ranges of rows, each `across` tiles wide, and each to be divided into at
+    least `least_spans` spans.
+    """
+    is_search = reducer.kind == "top-k"
+    start = (_STARTING_COLUMNS + is_search * _STARTING_COLUMNS_PER_K * reducer.kept) / tile_columns
+    widest = (_WIDEST_SPAN if is_search else _WIDEST_SUM) // tile_columns
+    least = max(least_spans, ceil_div(across, widest))
+    counts = {max(least, waves * slots // bands) for waves in range(_MOST_WAVES + 1)}
+
+    def time(tiles: int) -> tuple[float, int]:
+        return ceil_div(bands * ceil_div(across, tiles), slots) * (tiles + start), -tiles
+
+    return min((ceil_div(across, count) for count in counts), key=time)

@@ -1,0 +1,203 @@
+"""Searches for the best k of each row: a sorted run for each group of columns, and their merge."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from fuselt._dtypes import INT64
+from fuselt._jit.arguments import Extent, Matrix, epilogue_arguments
+from fuselt._jit.formulas import EpilogueFormula
+from fuselt._jit.kernel import Constant
+from fuselt._passes.groups import Groups, Partials
+from fuselt._plan.builder import Builder
+from fuselt._plan.kernels import THREADS, add_kernel, all_aligned, vector_arrays, vector_width
+from fuselt._plan.steps import LaunchShape
+from fuselt._plan.target import Target
+from fuselt._plan.work import Traffic, Work, activation_instructions
+from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import Size, ceil_div, ceil_power, floor_power, strided_count, upper
+from fuselt._problem.views import View
+
+ROUND = 1024  # select_rows.cu tests up to this many columns at a time
+_LONGEST_BUFFER = 8192  # of entries. A longer one would leave too few blocks on an SM
+_THREADS_PER_SM = 2048
+_LEAST_FAN, _MOST_FAN = 4, 32  # of the runs that one launch merges into one
+CHUNK_LIMIT = 16
+
+
+class Runs(NamedTuple):
+    """For each row, `number` runs of `length` entries, each sorted with the best first."""
+
+    values: View
+    indices: View
+    number: Size
+    length: int
+
+    @classmethod
+    def in_scratch(cls, builder: Builder, problem: Problem, count: Size, length: int) -> "Runs":
+        """Reserve runs for each of the problem's rows."""
+        shape = (*problem.out.shape[:-1], upper(count) * length)
+        values, indices = (builder.scratch(shape, dtype) for dtype in (problem.out.dtype, INT64))
+        return cls(values, indices, count, length)
+
+    @classmethod
+    def of_result(cls, problem: Problem) -> "Runs":
+        """Return the problem's two results, as one run."""
+        assert problem.indices is not None
+        return cls(problem.reduced, problem.indices, 1, problem.t)
+
+    def only(self, run: int) -> "Runs":
+        """Return one of the runs."""
+        bounds = run * self.length, (run + 1) * self.length
+        return Runs(
+            self.values.sliced(-1, *bounds), self.indices.sliced(-1, *bounds), 1, self.length
+        )
+
+    def argument(self, width: int) -> Partials:
+        """Return the runs as a kernel argument."""
+        return Partials.of(self.values, self.indices, width)
+
+
+def _order_of(problem: Problem) -> dict[str, Constant]:
+    return {"SEEKS_MAX": problem.epilogue.reduction == "largest"}
+
+
+def _rows_of(problem: Problem) -> int:
+    return math.prod(problem.out.max_shape[:-1])
+
+
+def _merge_once(builder: Builder, problem: Problem, runs: Runs, fan: int, out: Runs) -> None:
+    target, merged = builder.target, upper(out.number)
+    entries = _rows_of(problem) * merged * fan * runs.length
+    probes = (fan > 1) * math.log2(runs.length + 1)
+    size = _rows_of(problem) * upper(runs.number) * runs.length * (problem.out.dtype.itemsize + 8)
+    threads = entries * fan / target.sm_count
+    counts = {"threads": threads, "probes": threads * probes}
+    add_kernel(
+        builder,
+        Path(__file__).with_name("merge_runs.cu"),
+        LaunchShape((ceil_div(entries * fan, THREADS), 1, 1), (fan, THREADS // fan, 1)),
+        constants={"Work": problem.out.dtype, "ALIGNED": False, **_order_of(problem)},
+        arguments={
+            "extent": Extent.of(problem.out.shape),
+            "partials": runs.argument(runs.length),
+            "runs": runs.number,
+            "out": out.argument(out.length),
+            "merged_runs": merged,
+        },
+        writes=[out.values, out.indices],
+        work=lambda: Work(
+            "merge runs", {"launch": 1, "own probes": probes}, (counts,), Traffic.of(target, size)
+        ),
+        summary=f"each row's {problem.epilogue.reduction} {problem.t}, from its sorted runs",
+    )
+
+
+def merge_runs(builder: Builder, problem: Problem, runs: Runs, out: Runs) -> None:
+    """Add the launches that merge each row's runs into the one run of `out`."""
+    # A launch that merges more runs at once does more work, which is free if the GPU is not full.
+    entries = _rows_of(problem) * upper(runs.number) * runs.length
+    spare = floor_power(_THREADS_PER_SM * builder.target.sm_count // entries)
+    fan = min(max(_LEAST_FAN, spare), _MOST_FAN, ceil_power(upper(runs.number)))
+    if fan >= upper(runs.number):
+        _merge_once(builder, problem, runs, fan, out)
+        return
+    with builder.scope():
+        count, length = ceil_div(upper(runs.number), fan), min(out.length, fan * runs.length)
+        merged = Runs.in_scratch(builder, problem, count, length)
+        _merge_once(builder, problem, runs, fan, merged)
+        merge_runs(builder, problem, merged, out)
+
+
+@contextmanager
+def selected_in_groups(
+    builder: Builder, problem: Problem, width: int, capacity: int
+) -> Iterator[Groups]:
+    """Yield scratch for the best k of each group of columns, and then merge those."""
+    runs = Runs.in_scratch(
+        builder, problem, strided_count(problem.out.shape[-1], 0, width), problem.t
+    )
+    constants = {**_order_of(problem), "CAPACITY": capacity, "CHUNK_LIMIT": CHUNK_LIMIT}
+    arguments = {"partials": runs.argument(width), "kept": problem.t}
+    yield Groups(width, '#include "top_k.cuh"', constants, arguments)
+    merge_runs(builder, problem, runs, Runs.of_result(problem))
+
+
+def longest_buffer(target: Target, problem: Problem) -> int:
+    """Return the most entries that select_rows.cu can sort."""
+    entry_bytes = problem.out.dtype.itemsize + INT64.itemsize
+    return min(_LONGEST_BUFFER, floor_power((target.shared_bytes - 1024) // entry_bytes))
+
+
+def select_rows(
+    builder: Builder,
+    piece: Problem,
+    product: View,
+    runs: Runs,
+    width: int,
+    first_column: int,
+    *,
+    continues: bool,
+) -> None:
+    """Add the kernel that applies the epilogue to a piece of the product, and fills `runs`.
+
+    Each run gets the best of `width` columns, and of its own earlier entries if it `continues`.
+    """
+    epilogue, target, vector = piece.epilogue, builder.target, vector_width(product.dtype)
+    capacity = min(longest_buffer(target, piece), ceil_power(2 * runs.length + ROUND))
+    blocks, entry_bytes = _rows_of(piece) * upper(runs.number), product.dtype.itemsize + 8
+    is_aligned = all_aligned(
+        [*vector_arrays(epilogue), product], vector * piece.activation.branches
+    )
+
+    def work() -> Work:
+        columns = min(width, upper(piece.out.shape[-1]))
+        first = min(columns, max(ROUND, 2 * runs.length))
+        sorts = [2 * runs.length] * (continues or math.ceil(math.log2(columns / first)))
+        sorts += [first] * (not continues)
+        stages = [(count, math.log2(count + 1) ** 2 / 2) for count in sorts]
+        exchanges = sum(count * depth for count, depth in stages)
+        per_sm = min(_THREADS_PER_SM // THREADS, target.shared_bytes // (capacity * entry_bytes))
+        waves, share = ceil_div(blocks, per_sm * target.sm_count), ceil_div(blocks, target.sm_count)
+        latency = {
+            "waves": waves,
+            "rounds": waves * ceil_div(columns, THREADS * vector),
+            "stages": waves * sum(depth for _, depth in stages),
+            "own exchanges": waves * exchanges,
+        }
+        issue = {
+            "elements": share * columns,
+            "instructions": share * columns * activation_instructions(epilogue, product.dtype),
+            "exchanges": share * exchanges,
+        }
+        traffic = Traffic.of(target, product.max_bytes)
+        return Work("select rows", {"launch": 1}, (latency, issue), traffic)
+
+    add_kernel(
+        builder,
+        Path(__file__).with_name("select_rows.cu"),
+        LaunchShape((blocks, 1, 1), (THREADS, 1, 1), shared_bytes=capacity * entry_bytes),
+        constants={
+            "Source": product.dtype,
+            "VECTOR_WIDTH": vector,
+            "ALIGNED": is_aligned,
+            **_order_of(piece),
+        },
+        arguments={
+            "extent": Extent.of(epilogue.out.shape),
+            "epilogue": epilogue_arguments(epilogue),
+            "product": Matrix.of(product),
+            "partials": runs.argument(width),
+            "groups": runs.number,
+            "kept": runs.length,
+            "capacity": capacity,
+            "first_column": first_column,
+            "continues": int(continues),
+        },
+        writes=[runs.values, runs.indices],
+        work=work,
+        summary=str(epilogue),
+        formula=EpilogueFormula.of(epilogue, product.dtype, epilogue.out.dtype),
+    )

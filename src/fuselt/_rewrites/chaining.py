@@ -1,0 +1,65 @@
+"""Cutting a chain of two products into pieces, along the first one's columns and along `v`'s."""
+
+from collections.abc import Callable
+
+from fuselt._passes.chain import most_packed_row_bytes, slice_width
+from fuselt._passes.copy import copy
+from fuselt._plan.builder import SCRATCH_FLOOR, Builder
+from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import upper
+from fuselt._rewrites.pieces import cut
+from fuselt._rewrites.reducing import LEAST_COLUMNS, for_each_piece, piece_width
+
+_MOST_PACKED_BYTES = SCRATCH_FLOOR // 2
+
+
+def _add_up_pieces(
+    builder: Builder, problem: Problem, width: int, plan: Callable[[Problem], None]
+) -> None:
+    """Call `plan` on each range of `width` columns. A result is rounded once, after the last."""
+    result = sums = problem.reduced
+    total = problem.second_product(problem.out).accumulator
+    if upper(problem.n) > width and result.dtype != total:
+        sums = builder.scratch(result.shape, total)
+
+    def add_piece(piece: Problem, start: int) -> None:
+        plan(piece._replace(continues_chain=start > 0))
+
+    for_each_piece(builder, problem.with_views(reduced=sums), width, add_piece)
+    if sums is not result:
+        copy(builder, sums, result, "the result, in its own type")
+
+
+def chain_in_slices(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
+    """Call `plan`, which fuses a chain, on pieces whose sums fit in registers and `v` in scratch.
+
+    Each slice of `v`'s columns computes the first product again.
+    """
+    width = (
+        upper(problem.n)
+        if problem.activation.gated
+        else _MOST_PACKED_BYTES // most_packed_row_bytes(problem)
+    )
+
+    def plan_slice(piece: Problem) -> None:
+        with builder.scope():
+            _add_up_pieces(builder, piece, width, plan)
+
+    if problem.t > slice_width(problem):
+        builder.note(f"takes {slice_width(problem)} columns of v at a time")
+    cut(builder, problem, "t", [*range(0, problem.t, slice_width(problem)), problem.t], plan_slice)
+
+
+def chain_through_scratch(
+    builder: Builder, problem: Problem, plan: Callable[[Problem], None]
+) -> None:
+    """Call `plan` on each piece of the first product, and then on its product with `v`."""
+
+    def multiply_twice(piece: Problem) -> None:
+        values = builder.scratch(piece.out.shape, piece.out.dtype)
+        if not values.is_empty:
+            plan(piece.unreduced(piece.epilogue.stored_in(values)))
+        plan(piece.second_product(values))
+
+    width = piece_width(builder, problem, problem.out.dtype.itemsize, LEAST_COLUMNS)
+    _add_up_pieces(builder, problem, width, multiply_twice)
