@@ -67,7 +67,7 @@ def test_gradients(backend):
 
 
 @each("seed", range(2))
-@on("host", "hopper", "tiled", "cublaslt")
+@on("host", "hopper", "sweep", "cublaslt")
 def test_reductions(backend, seed):
     assert_reduces(backend, check_reduction(backend, Random(f"reductions {backend.name} {seed}")))
 

@@ -1,13 +1,13 @@
 """Products that are reduced on the fly.
 
-`hopper` and the tiled kernel make partial results themselves. Under the library a pass does.
+`hopper` and the sweep kernel make partial results themselves. Under the library a pass does.
 """
 
 import numpy as np
 import pytest
 
 import fuselt
-from fuselt._backends.direct.tiles import TILES
+from fuselt._backends.direct.sweep import SWEEP_TILES
 from support import (
     BACKENDS,
     COMPLEX,
@@ -34,7 +34,7 @@ from support.formulas import Use, sums_of
 from support.reductions import REDUCTIONS, assert_reduced, check_reduce, hard_rows
 from support.routes import assert_reduces, in_pieces
 
-ROUTES = ("host", "hopper", "tiled", "cublaslt")
+ROUTES = ("host", "hopper", "sweep", "cublaslt")
 SCRATCH_BOUND = 256 << 20
 
 
@@ -60,7 +60,7 @@ def test_each_reduction_over_several_ragged_tiles(backend, reduction):
 
 @each("reduction", ["sum", "logsumexp", "argmin"])
 @each("dtype", [float32, float64])
-@on("host", "tiled", "cublaslt")
+@on("host", "sweep", "cublaslt")
 def test_wider_types_and_whole_vectors(backend, dtype, reduction):
     for exact in (True, False):
         check(backend, *operands(150, 72, 1104, dtype, exact=exact), reduction)
@@ -100,10 +100,17 @@ def test_so_many_columns_that_a_whole_block_merges_a_row(backend, reduction):
 
 
 @pytest.mark.gpu
-@each("tile", TILES)
-def test_each_tile_of_the_tiled_kernel(tile):
-    with (tiled := ForcedKernel("tiled", tile)).forced():
-        check(tiled, *operands(150, 136, 301), "argmax")
+@each("tile", SWEEP_TILES)
+def test_each_tile_of_the_sweep_kernel(tile):
+    with (sweep := ForcedKernel("sweep", tile)).forced():
+        check(sweep, *operands(300, 136, 301), "argmax")
+
+
+@each("dtype", [float32, float64])
+@on("host", "sweep")
+def test_points_of_a_few_dimensions(backend, dtype):
+    for k in range(2, 17):
+        check(backend, *operands(150, k, 1104, dtype), "sum")
 
 
 @each("size", [(5, 72, 33), (70, 72, 100), (1100, 72, 200), (9001, 72, 520)])
@@ -155,7 +162,7 @@ def test_a_strided_out(backend, reduction):
 
 
 @each("dtype", [float16, bfloat16, float64])
-@on("host", "tiled")
+@on("host", "sweep")
 def test_out_of_another_type_is_rounded_once(backend, dtype):
     a, b, bias = operands(150, 72, 1101)
     values = {"a": a, "b": b, "bias": bias, "out": blank((150,), dtype)}
@@ -165,7 +172,7 @@ def test_out_of_another_type_is_rounded_once(backend, dtype):
     assert_reduced(got, sums_of(a, b, float32, bias=bias), "sum", float32, dtype)
 
 
-@on("host", "tiled", "cublaslt")
+@on("host", "sweep", "cublaslt")
 def test_out_may_overlap_an_input(backend):
     a, b, bias = operands(1104, 72, 1104, float32)
     arena = Arena(backend, {"a": a, "b": b, "bias": bias}, {"b": "transposed"})
@@ -230,7 +237,7 @@ def test_ties_nan_and_infinities_are_as_in_numpy(backend, reduction):
 
 
 @each("reduction", ["max", "logsumexp", "argmin"])
-@on("host", "tiled")
+@on("host", "sweep")
 def test_ties_nan_and_infinities_in_float64(backend, reduction):
     check_hard_rows(backend, float64, reduction)
 
@@ -267,7 +274,7 @@ def test_empty_axes(backend, reduction):
 
 
 @each("dtype", COMPLEX)
-@on("host", "tiled", "cublaslt")
+@on("host", "sweep", "cublaslt")
 def test_a_complex_sum(backend, dtype):
     check(backend, *operands(70, 24, 301, dtype), "sum", alpha=1 - 2j)
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import fuselt
-from support import bfloat16, each, fetch, float16, float32, integers, on
+from support import bfloat16, each, fetch, float16, float32, float64, integers, on
 from support.gpu import cupy
 from support.planning import PADDED, SKINNY, UNPADDED
+from support.reductions import in_small_pieces
 from support.routes import launching
 
 pytestmark = pytest.mark.gpu
@@ -95,14 +96,44 @@ def test_gradients(follow, route):
 
 
 @each("size", [(37, 63, 22), (131, 72, 1101)])
-@on("tiled", "cublaslt")
+@on("sweep", "cublaslt")
 def test_reductions(backend, size):
     def reductions(x, weight, bias):
         return [fuselt.matmul_reduce(x, weight.T, kind, bias=bias) for kind in ("sum", "argmax")]
 
-    first = "tiled_reduce" if backend.name == "tiled" else "reduce_rows"
+    first = "sweep" if backend.name == "sweep" else "reduce_rows"
     with launching(first, "combine_partials"):
         compare(reductions, layer(*size, float16)[:3])
+
+
+def search(k):
+    return lambda x, weight, bias: fuselt.matmul_topk(x, weight.T, k, bias=bias)
+
+
+@each("size", [(37, 63, 22), (131, 72, 1101), (3, 72, 9001)])
+@each("dtype", [float16, float32])
+@on("sweep", "cublaslt")
+def test_searches(backend, dtype, size):
+    with launching("sweep" if backend.name == "sweep" else "select_rows", "merge_runs"):
+        compare(search(10), layer(*size, dtype)[:3])
+
+
+@each("k", [3000, 8500])
+@on("cublaslt")
+def test_searches_for_thousands_in_pieces(backend, k):
+    with in_small_pieces(), launching("select_rows", "merge_runs"):
+        compare(search(k), layer(2, 72, 20_001, float16)[:3])
+
+
+@each("size", [(37, 63, 22), (131, 72, 1101)])
+@each("dtype", [float16, float32, float64])
+@on("sweep")
+def test_chains(backend, dtype, size):
+    def chain(x, weight, bias, v):
+        return [fuselt.matmul_chain(x, weight.T, v, bias=bias)]
+
+    with launching("pack_v", "sweep", "sum_parts"):
+        compare(chain, [*layer(*size, dtype)[:3], signs((size[2], 13), dtype, 4)])
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 import fuselt
 from fuselt._backends.hopper import HopperConfig
 from support import assert_equal, complex64, each, float16, float32, gpu, integers
+from support.routes import launching
 
 pytestmark = pytest.mark.gpu
 
@@ -32,6 +33,14 @@ def batches(x, weight, bias, term):
 
 def gated(x, weight, bias, term):
     return [fuselt.linear(x, weight, bias, activation=PRODUCT_OF_HALVES)]
+
+
+def search(x, weight, bias, term):
+    return fuselt.matmul_topk(x, weight.T, 10, bias=bias)
+
+
+def chain(x, weight, bias, term):
+    return [fuselt.matmul_chain(x, weight.T, term[:13].T, bias=bias)]
 
 
 def check_exact_allocations(follow, config, call, size, dtype):
@@ -61,6 +70,25 @@ def test_a_call_stays_inside_its_arrays(hopper, follow, config, call, size):
 def test_float32_stays_inside_its_arrays(hopper, follow, schedule, presplits, call, size):
     config = HopperConfig("cooperative 128x64", *schedule, presplits)
     check_exact_allocations(follow, config, call, size, float32)
+
+
+@each("size", [(328, 136, 1101), (266, 67, 202)])
+@pytest.mark.parametrize("call", [search, chain])
+@each("case", [(float16, "pingpong 64x64", 2), (float32, "cooperative 128x64", 1)])
+def test_a_reducer_stays_inside_its_arrays(hopper, follow, case, call, size):
+    dtype, *schedule = case
+    with launching("hopper_reduce"):
+        check_exact_allocations(follow, HopperConfig(*schedule), call, size, dtype)
+
+
+def test_the_slow_path_of_a_chain_stays_inside_its_arrays(hopper, follow):
+    def huge(x, weight, bias, term):
+        return chain(x, weight, bias, term * 2.0**112)
+
+    with launching("hopper_reduce"):
+        check_exact_allocations(
+            follow, HopperConfig("cooperative 128x64"), huge, (266, 67, 202), float32
+        )
 
 
 def test_complex64_and_the_slow_path_stay_inside_their_arrays(hopper, follow):

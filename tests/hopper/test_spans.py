@@ -11,7 +11,16 @@ from fuselt._backends.hopper import Hopper, HopperConfig
 from fuselt._dispatch.cache import forget_plans
 from support import assert_equal, each, float16, float32, gpu, integers, layer
 from support.bounds import Bounded
-from support.reductions import REDUCTIONS, assert_reduced, check_reduce, hard_rows
+from support.chains import check_chain
+from support.reductions import (
+    REDUCTIONS,
+    assert_reduced,
+    check_reduce,
+    giving,
+    hard_rows,
+    whole_numbers,
+)
+from support.searches import check_topk
 
 pytestmark = pytest.mark.gpu
 
@@ -29,7 +38,8 @@ def sweeping(request, hopper, monkeypatch):
 
     def recorded(self, builder, problem, config):
         emit(self, builder, problem, request.param)
-        sweeps.append(dict(builder.steps[-2].kernel.constants)["SWEEPS"])
+        kernels = (step.kernel for step in builder.steps if step.kernel.name == "hopper_reduce")
+        sweeps.extend(dict(kernel.constants)["SWEEPS"] for kernel in kernels)
 
     monkeypatch.setattr(Hopper, "emit", recorded)
     forget_plans()
@@ -44,6 +54,20 @@ def test_ragged_spans_and_sizes_that_share_a_plan(sweeping, reduction):
     for m, k, n in [(2303, 72, 1279), (2057, 72, 1153), (2181, 200, 1027)]:
         x, weight, bias = layer(m, k, n, float16, exact=True)
         check_reduce(sweeping, x, weight.T, reduction, bias=bias, layouts={"b": "transposed"})
+
+
+def test_a_search_and_a_chain_over_ragged_spans(sweeping):
+    for m, k, n in [(2303, 72, 1279), (2057, 72, 1153), (2181, 200, 1027)]:
+        a, b, bias = whole_numbers(m, k, n)
+        check_topk(sweeping, a, b, 10, bias=bias)
+        check_chain(sweeping, a, b, integers((n, 13), float16, 4), bias=bias)
+
+
+@each("largest", [True, False])
+@pytest.mark.parametrize("sweeping", CONFIGS[:1], indirect=True, ids=lambda config: config.tile)
+def test_a_search_through_ties_nan_and_infinities_across_tiles(sweeping, largest):
+    a, b, use = giving(np.tile(hard_rows(), (6, 1)), float16)
+    check_topk(sweeping, a, b, 10, largest=largest, use=use)
 
 
 def test_a_gated_batch_stays_inside_its_arrays(sweeping):

@@ -5,6 +5,7 @@ data                           types and seeded operands
 activations, bounds, expected  what a call must give, in float64, and within what error
 checks                         make a call and compare
 formulas, tracked, reductions  the same for users' formulas and for `matmul_reduce`
+searches, chains               the same for `matmul_topk` and `matmul_chain`
 quantized, coded               the same for the 8-bit formats, and for blocks and int4
 routes                         check which backend and which rewrites a call took
 cases, jobs, tuned_calls       random calls, fixed ones, and those of the released tuning file

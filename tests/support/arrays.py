@@ -4,6 +4,7 @@ Everything is laid out by NumPy and moved as plain bytes. A strided copy or a ca
 would have CuPy compile a kernel, which takes far longer than any test here.
 """
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -96,6 +97,30 @@ def same_bits(first, second):
     first, second = fetch(first), fetch(second)
     alike = first.shape == second.shape and first.dtype == second.dtype
     return alike and first.tobytes() == second.tobytes()
+
+
+@contextlib.contextmanager
+def guarded_allocations(backend):
+    """Fill what the block allocates on the GPU with NaN, and check the bytes around it afterwards.
+
+    That covers scratch, and results for which a call takes no `out`.
+    """
+    if not backend.on_gpu:
+        yield
+        return
+    guards, allocate = [], cupy.cuda.get_allocator()
+
+    def allocate_with_guards(size):
+        block = allocate(size + 2 * GUARD_BYTES)
+        block.memset_async(FILLER, size + 2 * GUARD_BYTES)
+        guards.extend([block, block + (GUARD_BYTES + size)])
+        return block + GUARD_BYTES
+
+    with cupy.cuda.using_allocator(allocate_with_guards):
+        yield
+    for start in guards:
+        guard = cupy.ndarray((GUARD_BYTES,), np.uint8, start).get()
+        assert (guard == FILLER).all(), "bytes beside a result or the scratch were overwritten"
 
 
 class Arena:

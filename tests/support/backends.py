@@ -2,13 +2,15 @@
 
 import contextlib
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import fuselt
-from fuselt._backends import forcible_names
+from fuselt._backends import direct, forcible_names
 from fuselt._backends.direct import Direct, DirectConfig
+from fuselt._backends.direct.sweep import SWEEP_TILES, Sweep
 from fuselt._backends.hopper import Hopper
 from fuselt._backends.skinny import Skinny
 from fuselt._dispatch.cache import forget_plans
@@ -108,23 +110,46 @@ class Backend:
 _PROPOSALS = {
     "skinny": ("skinny", Skinny.Config(), "gemv small_k small_k_mma"),
     "direct": ("direct", DirectConfig(), "direct"),
-    "tiled": ("direct", DirectConfig("64x64/1"), "tiled tiled_reduce"),
+    "tiled": ("direct", DirectConfig("64x64/1"), "tiled"),
+    "sweep": ("direct", DirectConfig(next(iter(SWEEP_TILES))), "sweep"),
 }
+
+
+@contextlib.contextmanager
+def _skipping_unless_possible(tile):
+    """Skip the test in the end, if another tile of sweep.cu had to stand in for this one."""
+    are_possible, sweep_for = [], direct._sweep_for
+
+    def watched(context, problem, config):
+        are_possible.append(Sweep(context.target, problem, SWEEP_TILES[tile]).is_possible)
+        return sweep_for(context, problem, config)
+
+    with mock.patch.object(direct, "_sweep_for", watched):
+        yield
+    if not all(are_possible):
+        pytest.skip(f"{tile} does not fit this reduction")
 
 
 @dataclasses.dataclass(frozen=True)
 class ForcedKernel(Backend):
-    """One kernel of ours, which takes all that it can. `tile` replaces that of "tiled"."""
+    """One kernel of ours, which takes all that it can. `tile` replaces its usual one."""
 
     tile: str | None = None
 
     @contextlib.contextmanager
     def forced(self):
-        if self.name == "tiled":
-            require_capability(80, "the tiled kernel")
+        if self.name in ("tiled", "sweep"):
+            require_capability(80, f"the {self.name} kernel")
         owner, config, kernels = _PROPOSALS[self.name]
         config = DirectConfig(self.tile) if self.tile else config
-        with without(Skinny, Direct, Hopper), preferring({owner: config}), launching(kernels):
+        with (
+            _skipping_unless_possible(self.tile)
+            if self.tile in SWEEP_TILES
+            else contextlib.nullcontext(),
+            without(Skinny, Direct, Hopper),
+            preferring({owner: config}),
+            launching(kernels),
+        ):
             try:
                 yield
             finally:
@@ -132,5 +157,5 @@ class ForcedKernel(Backend):
 
 
 def backend_named(name):
-    """Return one of `BACKENDS`, or the kernel "skinny", "direct" or "tiled"."""
+    """Return one of `BACKENDS`, or the kernel "skinny", "direct", "tiled" or "sweep"."""
     return (ForcedKernel if name in _PROPOSALS else Backend)(name)

@@ -1,14 +1,19 @@
 """What `fuselt.matmul_reduce` must give, a checked call of it, and rows that are hard to reduce."""
 
+import contextlib
+
 import numpy as np
+import pytest
 from scipy import special
 
 import fuselt
+from fuselt._dispatch.cache import forget_plans
+from fuselt._rewrites import chaining, reducing
 from support.arrays import fetch
 from support.bounds import Arithmetic, Bounded, assert_within, epsilon, product, working_type
-from support.data import float64
+from support.data import float16, float32, float64, integers, widen
 from support.expected import promote
-from support.formulas import run_guarded, stored, sums_of
+from support.formulas import Use, run_guarded, stored, sums_of
 from support.tracked import FUNCTION_ULPS
 
 REDUCTIONS = ("sum", "max", "min", "logsumexp", "argmax", "argmin")
@@ -53,6 +58,45 @@ def check_reduce(backend, a, b, reduction, *, use=None, bias=None, layouts=None,
     got, plan = run_guarded(backend, fuselt.matmul_reduce, operands, use, layouts, like, settings)
     assert_reduced(got, y, reduction, work)
     return plan
+
+
+def whole_numbers(m, k, n, dtype=float16, seed=0):
+    """Return `a`, `b` and a bias of small integers. Their sums are exact, and full of ties."""
+    a, weight = integers((m, k), dtype, (seed, 1)), integers((n, k), dtype, (seed, 2), limit=1)
+    return a, weight.T, integers((n,), dtype, (seed, 3), limit=3)
+
+
+@np.errstate(all="ignore")
+def exact_values(a, b, *, use=None, bias=None, alpha=1.0):
+    """Return the values that a call reduces, for operands and a formula that round nothing."""
+    z = alpha * (widen(a) @ widen(b)) + (0 if bias is None else widen(bias))
+    if use is None:
+        return z
+    values = {name: widen(each) for name, each in use.values.items()}
+    return use.function(*np.split(z, 1 + use.gated, -1), **values)
+
+
+def _given(z, given):
+    return z / 64 * given
+
+
+def giving(rows, dtype):
+    """Return `a`, `b` and a formula whose values are `rows`, with every bit."""
+    a, weight = (np.ones((size, 64), dtype) for size in rows.shape)
+    return a, weight.T, Use(_given, given=rows.astype(float64 if dtype == float64 else float32))
+
+
+@contextlib.contextmanager
+def in_small_pieces(size=1 << 17):
+    """Let a piece of a stored product, or of a chain's packed `v`, take only `size` bytes."""
+    forget_plans()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(reducing, "PIECE_BYTES", size)
+            patch.setattr(chaining, "_MOST_PACKED_BYTES", size)
+            yield
+    finally:
+        forget_plans()
 
 
 def hard_rows(n=2101):

@@ -194,8 +194,31 @@ def assert_fuses(backend, plan):
     assert_takes(plan, *[in_one_launch] * (backend.name in ours))
 
 
+_FUSED_REDUCERS = {"hopper": "hopper_reduce", "sweep": "sweep"}
+_UNFUSED = ("cublaslt", "gemm", "reference")
+
+
 def assert_reduces(backend, plan):
     """Check which of the three kernels makes the partial results."""
-    first = dict.fromkeys(("cublaslt", "gemm", "reference"), "reduce_rows")
-    first |= {"hopper": "hopper_reduce", "tiled": "tiled_reduce"}
+    first = dict.fromkeys(_UNFUSED, "reduce_rows") | _FUSED_REDUCERS
     _assert_launches(backend, plan, {name: [kernel] for name, kernel in first.items()})
+
+
+def assert_selects(backend, plan, *, fits_registers=True):
+    """Check which of the three kernels makes a search's sorted runs, and that they are merged."""
+    first = dict.fromkeys(
+        (*_UNFUSED, *_FUSED_REDUCERS, *["auto"] * (not fits_registers)), "select_rows"
+    )
+    first |= _FUSED_REDUCERS if fits_registers else {}
+    _assert_launches(backend, plan, {name: [each, "merge_runs"] for name, each in first.items()})
+
+
+def assert_chains(backend, plan):
+    """Check that a kernel of ours multiplies by `v` too, or else that the backend does apart."""
+    fused = {name: ["pack_v", kernel, "sum_parts"] for name, kernel in _FUSED_REDUCERS.items()}
+    _assert_launches(backend, plan, fused)
+
+    def as_two_products(plan):
+        return plan.backend == backend.name and "fuselt_pack_v" not in str(plan)
+
+    assert_takes(plan, *[as_two_products] * (backend.name in _UNFUSED))
