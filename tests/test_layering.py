@@ -46,7 +46,7 @@ IMPORTS_OF_A_BACKEND = {
 }
 
 CONTRACT = """
-    linear matmul matmul_reduce matmul_topk matmul_chain
+    linear matmul matmul_reduce matmul_topk matmul_chain mlp mlp_vjp
     activation Linear linear_vjp Gradients quantize Quantized
     explain Explanation options set_options get_options Options lt
     FuseltError CublasError UnsupportedError LibraryNotFoundError FallbackWarning

@@ -5,6 +5,8 @@ from fuselt._api.explanation import Explanation, explain
 from fuselt._api.formulas import activation
 from fuselt._api.functions import linear, matmul, matmul_chain, matmul_reduce, matmul_topk
 from fuselt._api.layer import Linear
+from fuselt._api.network_training import mlp_vjp
+from fuselt._api.networks import mlp
 from fuselt._api.quantized import Quantized, quantize
 from fuselt._api.training import Gradients, linear_vjp
 from fuselt._errors import (
@@ -40,6 +42,8 @@ __all__ = [
     "matmul_chain",
     "matmul_reduce",
     "matmul_topk",
+    "mlp",
+    "mlp_vjp",
     "options",
     "quantize",
     "set_options",

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from fuselt import lt
+from fuselt._api import network_training, training
 from fuselt._api.functions import (
     call_linear,
     call_matmul,
@@ -21,8 +22,8 @@ from fuselt._api.functions import (
     matmul_topk,
 )
 from fuselt._api.layer import Linear
+from fuselt._api.networks import call_mlp, mlp
 from fuselt._api.quantized import plan_quantize, quantize
-from fuselt._api.training import linear_vjp, plan_forward
 from fuselt._backends.cublas.step import LibraryStep
 from fuselt._plan.steps import Plan
 
@@ -35,7 +36,7 @@ class Explanation:
     ----------
     backend : str
         The backend that computes the GEMM: "hopper", "cublaslt", "gemm", "skinny", "direct",
-        "reference" or "host".
+        "network", "reference" or "host".
     fused : bool
         Whether the whole call takes at most one kernel launch, or one cuBLASLt or cuBLAS call.
     compute_type : lt.ComputeType or None
@@ -93,7 +94,9 @@ _PLANNERS: list[tuple[Callable[..., Any], Callable[..., Plan | None]]] = [
     (matmul_reduce, partial(call_matmul_reduce, explains=True)),
     (matmul_topk, partial(call_matmul_topk, explains=True)),
     (matmul_chain, partial(call_matmul_chain, explains=True)),
-    (linear_vjp, plan_forward),
+    (mlp, partial(call_mlp, explains=True)),
+    (training.linear_vjp, training.plan_forward),
+    (network_training.mlp_vjp, network_training.plan_forward),
     (quantize, plan_quantize),
 ]
 

@@ -22,14 +22,17 @@ from fuselt._problem.activations import Activation
 from fuselt._runtime.graphs import keep_if_capturing
 from fuselt._settings import Settings, current_settings
 
-_ALL = ("x", "weight", "bias")
+ALL_NEEDS = ("x", "weight", "bias")
 # Maps an operand to the gradient that is computed from it.
 _READ_FOR = {"x": "weight", "weight": "x"}
 _VANISHING = 2.0**-150  # a scale of this magnitude or less rounds to 0 in float32
 
 
 class Gradients(NamedTuple):
-    """The gradients of a layer's operands; None where one was not needed or there is no bias."""
+    """The gradients of a layer's operands; None where one was not needed or there is no bias.
+
+    For a network, `weight` and `bias` are tuples with an entry for each layer.
+    """
 
     x: Array | None
     weight: Array | None
@@ -55,7 +58,7 @@ class _BackwardFunction:
         self,
         dy: Array,
         *,
-        needs: Collection[str] = _ALL,
+        needs: Collection[str] = ALL_NEEDS,
         dweight: Array | None = None,
         dbias: Array | None = None,
         accumulate: bool = False,
@@ -78,8 +81,8 @@ class _BackwardFunction:
         accumulate: bool,
         param_scale: float,
     ) -> Any:
-        if needs is not _ALL:
-            needs = _checked_needs(needs)
+        if needs is not ALL_NEEDS:
+            needs = checked_needs(needs)
         if type(param_scale) is not float and not isinstance(param_scale, Real):
             raise TypeError(f"param_scale={param_scale!r} is not a number; pass a float")
         if dbias is not None and self.bias is None:
@@ -87,7 +90,8 @@ class _BackwardFunction:
         if accumulate and dweight is None and dbias is None:
             raise ValueError("accumulate=True has nothing to add to; pass dweight or dbias")
         if self.versions:
-            self._require_unchanged(needs)
+            read = (n for n in self.versions if n not in _READ_FOR or _READ_FOR[n] in needs)
+            require_unchanged({name: self.versions[name] for name in read}, "linear_vjp")
         dweight = dweight if "weight" in needs else None
         dbias = dbias if "bias" in needs else None
         dispatcher = dispatcher_for(
@@ -115,28 +119,29 @@ class _BackwardFunction:
             **self.parameters,
         )
 
-    def _require_unchanged(self, needs: Collection[str]) -> None:
-        """Raise, as autograd does, if a needed tensor was modified after the forward pass."""
-        for name, (tensor, version) in self.versions.items():
-            is_read = _READ_FOR[name] in needs if name in _READ_FOR else True
-            if is_read and version_of(tensor) != version:
-                raise ValueError(
-                    f"{name} has been modified in place since linear_vjp, so the gradients would "
-                    "be wrong; call backward first, or give linear_vjp a clone"
-                )
-
     def __repr__(self) -> str:
         return f"<backward of a {self.activation.name} layer with weight {self.weight.shape}>"
 
 
-def _checked_needs(needs: Collection[str]) -> tuple[str, ...]:
+def require_unchanged(versions: dict[str, tuple[Any, int]], function: str) -> None:
+    """Raise, as autograd does, if a tensor was modified after the forward pass of `function`."""
+    for name, (tensor, version) in versions.items():
+        if version_of(tensor) != version:
+            raise ValueError(
+                f"{name} has been modified in place since {function}, so the gradients would "
+                f"be wrong; call backward first, or give {function} a clone"
+            )
+
+
+def checked_needs(needs: Collection[str]) -> tuple[str, ...]:
+    """Validate the argument `needs`, and return its names."""
     try:
         names = (needs,) if isinstance(needs, str) else tuple(needs)
     except TypeError:
-        raise TypeError(f"needs={needs!r} is not a collection; pass some of {_ALL}") from None
+        raise TypeError(f"needs={needs!r} is not a collection; pass some of {ALL_NEEDS}") from None
     for name in names:
-        if name not in _ALL:
-            raise ValueError(f"needs has the unknown name {name!r}: {suggest(name, _ALL)}")
+        if name not in ALL_NEEDS:
+            raise ValueError(f"needs has the unknown name {name!r}: {suggest(name, ALL_NEEDS)}")
     return names
 
 
@@ -153,7 +158,8 @@ def _forward_call(
     return binding.activation, binding.by_name(), {"x": x, "weight": weight, "bias": bias}
 
 
-def _versions(arrays: dict[str, Any]) -> dict[str, tuple[Any, int]]:
+def versions_of(arrays: dict[str, Any]) -> dict[str, tuple[Any, int]]:
+    """Return each of the arrays that is a PyTorch tensor, with its version counter."""
     if "torch" not in sys.modules:
         return {}
     found = ((name, array, version_of(array)) for name, array in arrays.items())
@@ -186,7 +192,7 @@ def linear_vjp(
         contents. `param_scale` multiplies these two gradients.
     """
     function, parameters, operands = _forward_call(x, weight, bias, activation)
-    versions = _versions({"x": x, "weight": weight, **parameters})
+    versions = versions_of({"x": x, "weight": weight, **parameters})
     (x, weight, bias), settings = operands.values(), current_settings()
     outputs = dispatcher_for(Forward, function)(settings, **operands, **parameters)
     y, saved = outputs["out"], outputs["saved"]

@@ -7,10 +7,11 @@ before it. `reference` can run any GEMM, and needs no scratch memory.
 
 from typing import Any
 
-from fuselt._backends import cublas, direct, hopper, quantized, reference, skinny
+from fuselt._backends import cublas, direct, hopper, network, quantized, reference, skinny
 from fuselt._plan.builder import Backend
 
 BACKENDS: list[Backend[Any]] = [
+    network.FusedLayers(),
     quantized.QuantizedKernels(),
     cublas.BlockScaled(),
     skinny.Skinny(),

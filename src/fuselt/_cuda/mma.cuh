@@ -4,6 +4,21 @@
 // Lane 4 * g + t holds the accumulators of columns 2 * t and 2 * t + 1. `upper` points to the two
 // in row g, and `lower` to the two in row g + 8.
 
+// Load four 8 x 8 matrices of 16-bit elements from shared memory, as operands. Each lane passes the
+// address of one row: lanes 0 to 7 for the first matrix, and so on.
+template <bool TRANSPOSES>
+__forceinline__ Vector<u32, 4> load_matrices(u32 address) {
+  Vector<u32, 4> words;
+#define LDMATRIX(order)                                                                     \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0,%1,%2,%3}, [%4];"     \
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3]) \
+               : "r"(address))
+  if constexpr (TRANSPOSES) LDMATRIX(".trans");
+  else LDMATRIX("");
+#undef LDMATRIX
+  return words;
+}
+
 // m16n8k16 for float16 or bfloat16. Each word of `a`, `b0` and `b1` packs two elements, in the
 // fragment layout that PTX specifies.
 template <class T>

@@ -5,11 +5,15 @@
 #include "warp.cuh"
 
 __forceinline__ void wait_for_phase(u32 barrier, u32 phase) {
-  asm volatile(
-      "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-      "@!done bra AGAIN;}" ::"r"(barrier),
-      "r"(phase)
-      : "memory");
+#define WAIT(kind)                                       \
+  asm volatile("{.reg .pred done; AGAIN: mbarrier." kind \
+               ".parity.shared::cta.b64 done, [%0], %1;" \
+               "@!done bra AGAIN;}" ::"r"(barrier),      \
+               "r"(phase)                                \
+               : "memory")
+  if constexpr (__CUDA_ARCH__ >= 900) WAIT("try_wait");
+  else WAIT("test_wait");
+#undef WAIT
 }
 
 __forceinline__ void arrive_as_warp(u32 barrier) {
@@ -39,7 +43,8 @@ class RingBuffer {
           "mbarrier.init.shared::cta.b64 [%0], %1; mbarrier.init.shared::cta.b64 [%2], %3;" ::"r"(
               RingBuffer(stage).full_barrier()),
           "r"(writers), "r"(RingBuffer(stage).empty_barrier()), "r"(readers));
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    if constexpr (__CUDA_ARCH__ >= 900)
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
   __forceinline__ void advance() {
@@ -66,14 +71,16 @@ class RingBuffer {
   // Release the stage in every block of the cluster. With multicast, each block's producer writes
   // to the other blocks' stages too.
   __forceinline__ void release_in_cluster() const {
+#if __CUDA_ARCH__ >= 900
     if (lane() < __clusterSizeInBlocks())
       asm volatile(
           "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
           "mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(empty_barrier()),
           "r"(lane())
           : "memory");
+#endif
   }
 };
 
-// The stages that TMA fills.
+// The stages that hold the kernel's operands as they are loaded.
 using Ring = RingBuffer<STAGES, STAGE_BYTES, 0, BARRIERS_OFFSET>;

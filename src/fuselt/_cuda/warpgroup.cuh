@@ -18,6 +18,14 @@ __forceinline__ u64 descriptor(u32 address, int instruction) {
   return low | EIGHT_ROWS << 32 | SWIZZLE_128_BYTES << 62;
 }
 
+// Return the descriptor of an unswizzled operand, `offset` bytes past `address`. Its core matrices
+// of 8 by 8 elements are NEXT_K bytes apart along K, and NEXT_ROWS bytes apart along M or N.
+template <int NEXT_K, int NEXT_ROWS>
+__forceinline__ u64 core_descriptor(u32 address, int offset) {
+  u32 low = ((address & 0x3FFFF) / 16 | NEXT_K / 16 << 16) + offset / 16;
+  return low | u64(NEXT_ROWS / 16) << 32;
+}
+
 // Order earlier accesses to accumulator and operand registers before the wgmma instructions that
 // follow.
 __forceinline__ void fence_for_products() {

@@ -11,7 +11,7 @@ import numpy as np
 
 from fuselt._dtypes import DType
 from fuselt._jit.arguments import TENSOR_MAP, CType
-from fuselt._problem.activations import Activation, BuiltIn
+from fuselt._problem.activations import Activation
 
 Constant: TypeAlias = bool | int | DType
 
@@ -65,6 +65,9 @@ class Kernel:
     arguments: CType
     formula: Formula | None = None
     preamble: str = ""  # any other generated code
+    # In place of `formula`, several epilogues. Each is in the namespace of its name, and takes the
+    # kernel argument of that name.
+    scopes: tuple[tuple[str, Formula], ...] = ()
 
     @property
     def name(self) -> str:
@@ -79,14 +82,16 @@ class Kernel:
     @property
     def has_user_formula(self) -> bool:
         """Whether the kernel's activation was defined by the user with `fuselt.activation`."""
-        return self.formula is not None and not isinstance(self.formula.activation, BuiltIn)
+        formulas = (self.formula, *(formula for _, formula in self.scopes))
+        return any(each and each.activation.is_user_defined for each in formulas)
 
     def source(self) -> str:
         """Return the whole translation unit."""
         # TMA takes the address of a tensor map, which must point at the kernel parameter itself.
-        # `__grid_constant__` stops the compiler from making a local copy.
+        # `__grid_constant__` stops the compiler from making a local copy, as it also would in order
+        # to index an array of epilogues.
         has_maps = any(field.name == TENSOR_MAP.name for _, field in self.arguments.fields)
-        parameter = "const __grid_constant__ parameter" if has_maps else "parameter"
+        parameter = "const __grid_constant__ parameter" if has_maps or self.scopes else "parameter"
         bounds = "__launch_bounds__(THREADS, ##__VA_ARGS__)"
         head = f'extern "C" __global__ {bounds} void {self.symbol}({parameter})'
         parts = [
@@ -95,11 +100,17 @@ class Kernel:
             '#include "launch.cuh"',
             *dict.fromkeys(self.arguments.structs()),
             self.formula.source() if self.formula else "",
+            *(self._scoped(name, formula) for name, formula in self.scopes),
             self.preamble,
             f"#define KERNEL(parameter, ...) {head}",
             f'#include "{self.file.name}"',
         ]
         return self._expanded("generated", "\n".join(parts), set())
+
+    def _scoped(self, name: str, formula: Formula) -> str:
+        """Return a formula with its own copy of the headers, which depend on its result's type."""
+        source = self._expanded(name, formula.source(), set())
+        return f"namespace {name} {{\nusing Epilogue = {name.capitalize()};\n{source}\n}}"
 
     def _expanded(self, name: str, text: str, included: set[str]) -> str:
         """Inline each file at its first `#include`, so that the disk cache's key covers headers."""

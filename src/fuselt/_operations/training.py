@@ -131,15 +131,14 @@ class Backward(ActivatedOperation):
         needs_dz = saved is not None and (self.needs_x or self.needs_weight)
         dz = builder.scratch((rows, columns), dtype) if needs_dz else None
         dbias = views.get("dbias")
-        if columns != 0 and (dbias or (dz and rows != 0)):
-            sums = dbias and dbias.with_axes((1, columns), (0, dbias.strides[-1]))
-            scale = _PARAM_SCALE if self.is_scaled else ONE
-            arrays = self.parameters_in(views, views["dy"].at_least_2d().shape).items()
-            parameters = {name: as_matrix(builder, view, "a parameter") for name, view in arrays}
-            job = ActivationBackward(
-                self.activation, dtype, dy, saved, dz, sums, scale, self.adds_to_dbias, parameters
-            )
-            activation_backward(builder, job)
+        sums = dbias and dbias.with_axes((1, columns), (0, dbias.strides[-1]))
+        scale = _PARAM_SCALE if self.is_scaled else ONE
+        arrays = self.parameters_in(views, views["dy"].at_least_2d().shape).items()
+        parameters = {name: as_matrix(builder, view, "a parameter") for name, view in arrays}
+        job = ActivationBackward(
+            self.activation, dtype, dy, saved, dz, sums, scale, self.adds_to_dbias, parameters
+        )
+        activation_backward(builder, job)
         dz = dz or dy
         if self.needs_x:
             plan_product(

@@ -36,7 +36,8 @@ class ActivationBackward(NamedTuple):
     column_sums: View | None = None
     scale: Scalar = ONE  # multiplies the column sums
     accumulates: bool = False  # add the column sums to their array instead of overwriting it
-    parameters: Mapping[str, View] = {}  # the activation's parameters that are arrays
+    # The activation's parameters. One that is left out is the launch variable of its name.
+    parameters: Mapping[str, View | Scalar] = {}
 
 
 def _launch_shape(
@@ -64,6 +65,9 @@ def activation_backward(
     builder: Builder, job: ActivationBackward, *, is_last: bool = False
 ) -> None:
     """Add the kernel. Unless `is_last`, it may write partial column sums for a second launch."""
+    (rows, columns), has_dz = job.dy.shape, job.dz is not None
+    if columns == 0 or not (job.column_sums or (has_dz and rows != 0)):
+        return
     width, work_type = min(8, vector_width(job.dy.dtype, job.dtype)), accumulator(job.dtype)
     shape = _launch_shape(builder.target, job, width, is_last=is_last)
     if job.column_sums is None or shape.grid[1] == 1:
@@ -79,10 +83,19 @@ def activation_backward(
     activation_backward(builder, total, is_last=True)
 
 
+def sum_columns(builder: Builder, matrix: View, out: View, *, accumulates: bool = False) -> None:
+    """Add the launches that write the sum of a matrix's rows to `out`, or add it."""
+    job = ActivationBackward(
+        IDENTITY, matrix.dtype, matrix, column_sums=out, accumulates=accumulates
+    )
+    activation_backward(builder, job)
+
+
 def _add_launch(builder: Builder, job: ActivationBackward, shape: LaunchShape, width: int) -> None:
     activation, work_type, sums = job.activation, accumulator(job.dtype), job.column_sums
     z = None if activation.sign_suffices else job.saved
-    array_types = tuple((name, view.dtype) for name, view in job.parameters.items())
+    arrays = {name: each for name, each in job.parameters.items() if isinstance(each, View)}
+    array_types = tuple((name, view.dtype) for name, view in arrays.items())
     parts = {f"the gradient of {activation.name}": job.saved, "column sums": sums}
     add_kernel(
         builder,
@@ -107,7 +120,8 @@ def _add_launch(builder: Builder, job: ActivationBackward, shape: LaunchShape, w
             "scale": job.scale,
             "accumulate": int(job.accumulates),
             **{name: Scalar(Double(name)) for name in activation.parameters},
-            **{name: Matrix.of(view) for name, view in job.parameters.items()},
+            **job.parameters,
+            **{name: Matrix.of(view) for name, view in arrays.items()},
         },
         writes=filter(None, (job.dz, sums)),
         work=lambda: elementwise_work(

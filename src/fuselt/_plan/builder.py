@@ -14,6 +14,7 @@ from fuselt._options import Options
 from fuselt._plan.steps import Plan, Step
 from fuselt._plan.target import Target
 from fuselt._plan.work import Work
+from fuselt._problem.network import Network
 from fuselt._problem.problem import Problem
 from fuselt._problem.quantized import QuantizedProblem
 from fuselt._problem.sizes import Dynamic, Size, lower, round_up, upper
@@ -27,7 +28,7 @@ _LEAST_ROOM = 32 << 20
 _SCRATCH_CEILING = 2**31 - 1  # so that cuBLAS can index every copy
 
 _State = TypeVar("_State")
-_Problem = TypeVar("_Problem", Problem, QuantizedProblem)
+_Problem = TypeVar("_Problem", Problem, QuantizedProblem, Network)
 
 AnyProblem: TypeAlias = Problem | QuantizedProblem
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 
 from fuselt import lt
 from fuselt._dtypes import DType
@@ -39,6 +40,7 @@ def add_kernel(
     work: Callable[[], Work],
     summary: str,
     formula: Formula | None = None,
+    scopes: Mapping[str, Formula] = MappingProxyType({}),
     preamble: str = "",
     compute_type: lt.ComputeType | None = None,
 ) -> None:
@@ -56,7 +58,14 @@ def add_kernel(
         writes=frozenset(view.buffer for view in writes),
         compute_type=compute_type,
         summary=summary,
-        kernel=Kernel(file, tuple(constants.items()), c_type(arguments), formula, preamble),
+        kernel=Kernel(
+            file,
+            tuple(constants.items()),
+            c_type(arguments),
+            formula,
+            preamble,
+            tuple(scopes.items()),
+        ),
         shape=shape,
         arguments=arguments,
     )

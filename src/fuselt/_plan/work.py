@@ -22,7 +22,7 @@ _L2_BYTES_PER_CLOCK = 64  # for each SM
 _FLOAT64_ACTIVATION = 2.8  # the instructions of an activation in float64, over those in float32
 # On a GPU with no calibration, assume that our kernels reach only this share of the peak rates.
 _WORST_TENSOR_EFFICIENCY, _WORST_FMA_EFFICIENCY = 1 / 32, 1 / 8
-_MMA_SYNC_RATE = 1024  # multiply-adds per SM and clock. Faster tensor cores need newer instructions
+MMA_SYNC_RATE = 1024  # multiply-adds per SM and clock. Faster tensor cores need newer instructions
 
 
 class Traffic(NamedTuple):
@@ -101,7 +101,7 @@ def product_work(
     rate = target.products_per_clock(problem.dtype)
     arithmetic, efficiency = products / rate / target.sm_count, _WORST_FMA_EFFICIENCY
     if problem.dtype in HALVES:
-        efficiency = _WORST_TENSOR_EFFICIENCY * min(1, _MMA_SYNC_RATE / rate)
+        efficiency = _WORST_TENSOR_EFFICIENCY * min(1, MMA_SYNC_RATE / rate)
     return Work(
         kernel,
         serial,

@@ -10,6 +10,7 @@ from fuselt._errors import UnsupportedError
 from fuselt._plan.builder import AnyProblem, Backend, Builder, Config, Context
 from fuselt._plan.calibration import coefficients_for
 from fuselt._plan.chooser import NoRouteError, Route, ranked, take_cheapest
+from fuselt._problem.network import Network
 from fuselt._problem.problem import Problem
 from fuselt._problem.quantized import QuantizedProblem
 
@@ -17,10 +18,10 @@ from fuselt._problem.quantized import QuantizedProblem
 UNFUSED, QUANTIZING_FIRST, FULL_PRECISION = "unfused", "quantising x first", "full precision"
 STORED_REWRITES = (UNFUSED, QUANTIZING_FIRST, FULL_PRECISION)
 
-_Problem = TypeVar("_Problem", Problem, QuantizedProblem)
+_Problem = TypeVar("_Problem", Problem, QuantizedProblem, Network)
 
 
-def able_backends(context: Context, problem: AnyProblem) -> Iterator[Backend[Any]]:
+def able_backends(context: Context, problem: AnyProblem | Network) -> Iterator[Backend[Any]]:
     """Yield the backends that can run `problem` and are allowed to, in the list's order."""
     epilogue, forced = problem.epilogue, context.forced
     for backend in context.backends:
@@ -37,7 +38,9 @@ def able_backends(context: Context, problem: AnyProblem) -> Iterator[Backend[Any
                 return
 
 
-def _emit(builder: Builder, backend: Backend[Any], config: Config, problem: AnyProblem) -> None:
+def _emit(
+    builder: Builder, backend: Backend[Any], config: Config, problem: AnyProblem | Network
+) -> None:
     with builder.acting_as(backend.name):
         backend.emit(builder, problem, config)
 
@@ -96,7 +99,8 @@ def choose(
         adapt(rewrite).emit(problem)
         return
     choice = builder.choice
-    if _is_tunable(context) and not builder.is_dry and (tuned := context.tuned_choice(problem)):
+    is_tunable = _is_tunable(context) and not builder.is_dry
+    if is_tunable and not isinstance(problem, Network) and (tuned := context.tuned_choice(problem)):
         builder.note("follows a tuned choice")
         with builder.following(choice := tuned):
             routes = _backend_routes(builder, problem)
@@ -112,7 +116,7 @@ def choose(
         take_cheapest(builder, problem, [adapt(route) for route in routes])
 
 
-def _may_decline_permission(context: Context, problem: AnyProblem) -> bool:
+def _may_decline_permission(context: Context, problem: AnyProblem | Network) -> bool:
     """Say whether float32's default routes should compete with those of a lower precision.
 
     They can be faster, since they read layouts that the others must copy. Only a calibration's

@@ -98,6 +98,11 @@ class Activation(ABC):
         return self.instructions
 
     @property
+    def is_user_defined(self) -> bool:
+        """Whether a program may make any number of activations like this one."""
+        return False
+
+    @property
     def key(self) -> str:
         """The string that identifies this activation in the tuning file."""
         return self.name

@@ -76,16 +76,7 @@ struct HalfTile : MmaPlaces {
   static __forceinline__ Vector<unsigned, 4> load(Panel& panel, int row, int k) {
     row += lane() / 8 % 2 * 8, k += lane() / 16 * 8;
     (Panel::K_MAJOR ? row : k) += lane() % 8;
-    unsigned address = __cvta_generic_to_shared(&panel.at(row, k));
-    Vector<unsigned, 4> words;
-#define LDMATRIX(order)                                                                     \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0,%1,%2,%3}, [%4];"     \
-               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3]) \
-               : "r"(address))
-    if constexpr (Panel::K_MAJOR) LDMATRIX("");
-    else LDMATRIX(".trans");
-#undef LDMATRIX
-    return words;
+    return load_matrices<!Panel::K_MAJOR>(__cvta_generic_to_shared(&panel.at(row, k)));
   }
 
   __forceinline__ void add(PanelA& a, PanelB& b, int top, int left, int k) {

@@ -41,20 +41,6 @@ __forceinline__ T shuffled(const T& value, int source_lane) {
   return by_words(value, [&](u32 word) { return __shfl_sync(~0u, word, source_lane); });
 }
 
-// Transpose within each quad of lanes, so that word j of lane t becomes word t of lane j.
-__forceinline__ void transpose_in_quad(u32 (&words)[4]) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; bit *= 2)
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      if (j & bit) continue;
-      bool is_upper = lane() & bit;
-      u32 other = __shfl_xor_sync(~0u, is_upper ? words[j] : words[j + bit], bit);
-      words[j] = is_upper ? other : words[j];
-      words[j + bit] = is_upper ? words[j + bit] : other;
-    }
-}
-
 // A `memory` for a dry run of `evaluate_epilogue`, whose only effect is to start loading or
 // prefetching the inputs.
 struct Prefetcher {

@@ -58,6 +58,10 @@ class TracedActivation(Activation):
     def derivative_instructions(self) -> float:
         return self._derivatives.instructions
 
+    @property
+    def is_user_defined(self) -> bool:
+        return True
+
     @cached_property
     def key(self) -> str:
         digest = hashlib.sha256(repr([*map(tuple, self.expression.nodes)]).encode()).hexdigest()

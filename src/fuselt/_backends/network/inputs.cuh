@@ -1,0 +1,63 @@
+// A layer's inputs in a warp's registers, as the tensor cores' left operand.
+//
+// float32 is split into parts (see bfloat16_parts.cuh), from which the slow path must be able to
+// recover it. So where a value's high part is not finite, its other two parts hold its bits
+// instead. The row's sums are not finite either way.
+
+#include "fragments.cuh"
+#include "lane_tile.cuh"
+#include "tree.cuh"
+
+template <int K>
+struct Inputs {
+  static constexpr int STEPS = padded(K) / 16, SLABS = WARP_ROWS / 16;
+  LeftFragment<Source> fragments[SLABS][STEPS];
+  u32 nan_rows = 0;  // a bit for each of the lane's rows that has a NaN, in float32
+
+  __forceinline__ explicit Inputs(const LaneTile<Source, padded(K)>& tile) {
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab)
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step) {
+        const Source* upper = tile.at + (2 * slab * STEPS + step) * 4;
+        fragments[slab][step] = LeftFragment<Source>::of(upper, upper + 4 * STEPS);
+        if constexpr (same<Source, float>) keep_unsplittable(fragments[slab][step], slab, upper);
+      }
+  }
+
+  // Return the value at `k` of the lane's i-th row, in float32. The whole warp must call this.
+  __forceinline__ float at(int i, int k) const {
+    u32 halves[3];
+#pragma unroll
+    for (int part = 0; part < 3; ++part) {
+      Vector<u32, 2 * STEPS> words;
+#pragma unroll
+      for (int w = 0; w < 2 * STEPS; ++w)
+        words.at[w] = fragments[i / 2][w / 2].parts[part].at[w % 2 * 2 + i % 2];
+      halves[part] = __shfl_sync(~0u, select(words, k / 8), k % 8 / 2, 4) >> k % 2 * 16 << 16;
+    }
+    auto [high, middle, low] = bit_cast<Vector<float, 3>>(halves).at;
+    if (!isfinite(high)) return __uint_as_float(halves[1] | halves[2] >> 16);
+    return high / EXACT_SCALE + (middle + low) / EXACT_SCALE;
+  }
+
+ private:
+  template <class Fragment, class T>
+  __forceinline__ void keep_unsplittable(Fragment& fragment, int slab, const T* upper) {
+    u32 probe = 0;  // this stays zero if all the high parts are finite
+#pragma unroll
+    for (u32 pair : fragment.parts[0].at)
+      asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(probe) : "r"(pair), "r"(0));
+    if (__builtin_expect(probe == 0, true)) return;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      int word = e / 2, shift = e % 2 * 16;
+      T value = upper[word % 2 * 4 * STEPS + word / 2 * 2 + e % 2];
+      if (isfinite(first_of(fragment.parts[0].at[word] >> shift))) continue;
+      u32 bits = __float_as_uint(value), others = 0xFFFF0000 >> shift;
+      u32 &middle = fragment.parts[1].at[word], &low = fragment.parts[2].at[word];
+      middle = middle & others | bits >> 16 << shift, low = low & others | (bits & 0xFFFF) << shift;
+      nan_rows |= (value != value) << 2 * slab + word % 2;
+    }
+  }
+};

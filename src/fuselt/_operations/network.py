@@ -1,0 +1,189 @@
+"""`mlp`: several layers, each of which means one call of `linear`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from fuselt._dtypes import Array, DType, promote
+from fuselt._operations import host
+from fuselt._operations.base import Arrays, Numbers, Operation, Result, Views
+from fuselt._operations.linear import Layer as Linear
+from fuselt._passes.copy import as_matrix, copy
+from fuselt._plan.builder import Builder
+from fuselt._planner.network import plan_network
+from fuselt._problem.activations import Activation
+from fuselt._problem.epilogue import Epilogue, EpilogueOperand
+from fuselt._problem.network import Layer, Network, unstored
+from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import static
+from fuselt._problem.variables import Double, Scalar
+from fuselt._problem.views import View
+
+OUTPUT_PREFIX = "the output activation's "  # before the names of its parameters
+
+
+def numbered(name: str, count: int) -> tuple[str, ...]:
+    """Return the operands' names for a sequence of arrays."""
+    return tuple(f"{name}[{index}]" for index in range(count))
+
+
+class Use(NamedTuple):
+    """An activation, with the prefix of its parameters' names among the operands and scalars."""
+
+    activation: Activation
+    prefix: str
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        """The names of its operands."""
+        return tuple(self.prefix + name for name in self.activation.array_parameters.values())
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        """The names of its scalars."""
+        return tuple(self.prefix + name for name in ("slope", *self.activation.number_parameters))
+
+    def own(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return its operands or its scalars, under the names that a single layer gives them."""
+        names = (name for name in (*self.arrays, *self.numbers) if name in values)
+        return {name.removeprefix(self.prefix): values[name] for name in names}
+
+    def operands(self, builder: Builder, views: Views, out: Result) -> dict[str, EpilogueOperand]:
+        """Return its parameters as the operands of an epilogue whose result is a matrix."""
+
+        def operand(name: str) -> EpilogueOperand:
+            if not (array := self.activation.array_parameters.get(name)):
+                return Scalar(Double(self.prefix + name))
+            whole = views[self.prefix + array].broadcast(out.shape).at_least_2d()
+            return as_matrix(builder, whole, array)
+
+        return {name: operand(name) for name in self.activation.parameters}
+
+
+@dataclass(frozen=True)
+class NetworkOperation(Operation):
+    """An operation on `depth` layers. Its subclass lists only the operands that come first."""
+
+    depth: int
+    activation: Activation
+    output_activation: Activation
+
+    def _extend(self, **added: Sequence[str]) -> None:
+        for name, more in added.items():
+            object.__setattr__(self, name, (*getattr(self, name), *more))
+
+    def __post_init__(self) -> None:
+        hidden, last, weights = self.use_in(-1), self.use_in(self.depth - 1), self.weights
+        arrays = (*hidden.arrays, *last.arrays)
+        self._extend(
+            operands=(*weights, *arrays),
+            required=weights,
+            scalars=(*hidden.numbers, *last.numbers),
+            have_rows=arrays,
+            may_lack_rows=arrays,
+        )
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        """The names of the weights."""
+        return numbered("weights", self.depth)
+
+    def use_in(self, layer: int) -> Use:
+        """Return a layer's activation."""
+        if layer == self.depth - 1:
+            return Use(self.output_activation, OUTPUT_PREFIX)
+        return Use(self.activation, "")
+
+    def outputs_of(self, arrays: Arrays, out_dtype: DType | None = None) -> list[Result]:
+        """Validate each layer as `linear` does, and return the shape and dtype of its output."""
+        x, results = arrays["x"], []
+        for index, weight in enumerate(self.weights):
+            use, is_last = self.use_in(index), index == self.depth - 1
+            given = {"x": x, "weight": arrays[weight], "bias": arrays.get(f"biases[{index}]")}
+            given |= {"out": arrays.get("out") if is_last else None, **use.own(arrays)}
+            layer = Linear(use.activation, out_dtype if is_last else None, False)
+            try:
+                result = layer.check({n: each for n, each in given.items() if each is not None})[
+                    "out"
+                ]
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"in layer {index}, {error}") from None
+            results.append(result)
+            x = unstored(*result)
+        return results
+
+
+@dataclass(frozen=True)
+class Mlp(NetworkOperation):
+    """The forward pass alone."""
+
+    out_dtype: DType | None = None
+
+    name = "mlp"
+    operands: ClassVar[tuple[str, ...]] = ("x", "out")
+    required = ("x",)
+    written: ClassVar[tuple[str, ...]] = ("out",)
+    have_rows: ClassVar[tuple[str, ...]] = ("x", "out")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._extend(operands=numbered("biases", self.depth))
+
+    def check(self, arrays: Arrays) -> dict[str, Result]:
+        return {"out": self.outputs_of(arrays, self.out_dtype)[-1]}
+
+    def _kept_views(self, views: Views) -> list[dict[str, View]]:
+        """Return what each layer writes for a backward pass, by its name in the epilogue."""
+        return [{} for _ in self.weights]
+
+    def _kept_arrays(self, arrays: Arrays) -> list[dict[str, Array]]:
+        return [{} for _ in self.weights]
+
+    def _layers(self, builder: Builder, views: Views, out: View) -> Iterator[Layer]:
+        x, kept = as_matrix(builder, views["x"].at_least_2d(), "x"), self._kept_views(views)
+        kept[-1]["out"] = out
+        for index, result in enumerate(self.outputs_of(views, self.out_dtype)):
+            use, weight, bias = (
+                self.use_in(index),
+                views[self.weights[index]],
+                views.get(f"biases[{index}]"),
+            )
+            epilogue = Epilogue.of(
+                use.activation,
+                bias=bias and bias.broadcast((x.shape[0], weight.shape[0])),
+                **{"out": unstored((x.shape[0], result.shape[-1]), result.dtype), **kept[index]},
+                **use.operands(builder, views, result),
+            )
+            yield Layer(Problem(x, weight, promote(x.dtype, weight.dtype), epilogue))
+            x = epilogue.out
+
+    def plan(self, builder: Builder, views: Views) -> None:
+        out = whole = views["out"].at_least_2d()
+        if 0 in whole.shape[:-1]:
+            return
+        if whole.as_matrix() is None:
+            out = builder.dense_scratch(whole.shape, whole.dtype)
+        plan_network(
+            builder, Network(tuple(self._layers(builder, views, as_matrix(builder, out, "out"))))
+        )
+        if out is not whole:
+            copy(builder, out, whole, "the result, in the layout of out")
+
+    def compute(self, arrays: Arrays, scalars: Numbers) -> None:
+        x, kept = arrays["x"], self._kept_arrays(arrays)
+        results = self.outputs_of(arrays, self.out_dtype)
+        for index, (shape, dtype) in enumerate(results):
+            use, weight = self.use_in(index), arrays[self.weights[index]]
+            product = host.multiply(x, weight.T, promote(x.dtype, weight.dtype))
+            given = {
+                "out": np.empty([*map(static, shape)], dtype),
+                **kept[index],
+                **use.own(arrays),
+            }
+            if (bias := arrays.get(f"biases[{index}]")) is not None:
+                given["bias"] = bias
+            host.apply_epilogue(product, use.activation, given, use.own(scalars))
+            x = given["out"]
+        arrays["out"][...] = x

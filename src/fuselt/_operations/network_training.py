@@ -1,0 +1,232 @@
+"""The forward and backward passes of `mlp_vjp`.
+
+The forward pass keeps each hidden layer's output, and also what _problem/saved.py describes if the
+gradient cannot be found from that output. All of it is in one array of bytes, `saved`, which holds
+these matrices one after another, with their rows padded to 16 bytes.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from fuselt._dtypes import REALS, UINT8, Array, DType, accumulator, is_integral
+from fuselt._operations import checks, host
+from fuselt._operations.base import Arrays, Numbers, Result, Views
+from fuselt._operations.network import Mlp, NetworkOperation, numbered
+from fuselt._operations.training import BiasForm
+from fuselt._passes.activation_backward import ActivationBackward, activation_backward
+from fuselt._passes.copy import as_matrix
+from fuselt._plan.builder import Builder
+from fuselt._planner.network import plan_network, plan_weight_gradient
+from fuselt._problem.activations import IDENTITY, Activation
+from fuselt._problem.epilogue import Epilogue
+from fuselt._problem.gradients import FROM_OUTPUT, SAVED_OPERAND, gradient_of, reading_values
+from fuselt._problem.network import Layer, Network, unstored
+from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import Size, round_up, size_product, static, times
+from fuselt._problem.views import VECTOR_BYTES, View
+
+
+class _Kept(NamedTuple):
+    """One of the matrices in `saved`."""
+
+    layer: int
+    name: str  # in that layer's epilogue
+    columns: int
+    dtype: DType
+
+    @property
+    def pitch(self) -> int:
+        return round_up(self.columns * self.dtype.itemsize, VECTOR_BYTES)
+
+
+def _kept_by(operation: NetworkOperation, arrays: Arrays) -> Iterator[_Kept]:
+    for layer, (shape, dtype) in enumerate(operation.outputs_of(arrays)):
+        activation, is_hidden = operation.use_in(layer).activation, layer < operation.depth - 1
+        if is_hidden:
+            yield _Kept(layer, "out", static(shape[-1]), dtype)
+        if activation is not IDENTITY and not (is_hidden and activation in FROM_OUTPUT):
+            yield _Kept(layer, "saved_z", static(shape[-1]) * activation.branches, dtype)
+
+
+def _kept_views(operation: NetworkOperation, views: Views) -> list[dict[str, View]]:
+    rows, start = size_product(views["x"].shape[:-1]), 0
+    layers: list[dict[str, View]] = [{} for _ in operation.weights]
+    for kept in _kept_by(operation, views):
+        memory = views[SAVED_OPERAND].moved(times(rows, start))._replace(dtype=kept.dtype)
+        strides = (kept.pitch, kept.dtype.itemsize)
+        layers[kept.layer][kept.name] = memory.with_axes((rows, kept.columns), strides)
+        start += kept.pitch
+    return layers
+
+
+def _kept_arrays(operation: NetworkOperation, arrays: Arrays) -> list[dict[str, Array]]:
+    leading, memory = arrays["x"].shape[:-1], arrays[SAVED_OPERAND].reshape(-1)
+    layers: list[dict[str, Array]] = [{} for _ in operation.weights]
+    for kept in _kept_by(operation, arrays):
+        own, memory = np.split(memory, [math.prod(leading) * kept.pitch])
+        padded = own.view(kept.dtype).reshape(*leading, kept.pitch // kept.dtype.itemsize)
+        layers[kept.layer][kept.name] = padded[..., : kept.columns]
+    return layers
+
+
+@dataclass(frozen=True)
+class MlpForward(Mlp):
+    """A network that also saves what its backward pass needs."""
+
+    name = "mlp_vjp"
+    operands = have_rows = ("x", "out", SAVED_OPERAND)
+    written = ("out", SAVED_OPERAND)
+
+    def check(self, arrays: Arrays) -> dict[str, Result]:
+        results = super().check(arrays)
+        for name, array in arrays.items():
+            if not is_integral(array.dtype):
+                checks.require_real(name, array.dtype)
+        checks.product_type(arrays, "x", self.weights[0], is_bare=False)
+        row_bytes = sum(kept.pitch for kept in _kept_by(self, arrays))
+        return results | {SAVED_OPERAND: Result((*arrays["x"].shape[:-1], row_bytes), UINT8)}
+
+    def _kept_views(self, views: Views) -> list[dict[str, View]]:
+        return _kept_views(self, views)
+
+    def _kept_arrays(self, arrays: Arrays) -> list[dict[str, Array]]:
+        return _kept_arrays(self, arrays)
+
+
+@dataclass(frozen=True)
+class MlpBackward(NetworkOperation):
+    """Computes `dx` if `needs_x`, and the gradients of the weights and biases that are named."""
+
+    needs_x: bool
+    needs_weights: tuple[bool, ...]
+    biases: tuple[BiasForm | None, ...]  # None if a layer has no bias, or needs no gradient for it
+
+    name = "mlp's backward"
+    operands = have_rows = ("dy", SAVED_OPERAND, "x", "dx")
+    required = ("dy",)
+    written: ClassVar[tuple[str, ...]] = ("dx",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        gradients = (*numbered("dweights", self.depth), *numbered("dbiases", self.depth))
+        self._extend(operands=gradients, written=gradients)
+
+    def check(self, arrays: Arrays) -> dict[str, Result]:
+        dy, x, outputs = arrays["dy"], arrays["x"], self.outputs_of(arrays)
+        checks.require_real("dy", dy.dtype)
+        if dy.shape != outputs[-1].shape:
+            raise ValueError(
+                f"dy has shape {dy.shape}; pass the shape of the result, {outputs[-1].shape}"
+            )
+
+        def like(shape: tuple[Size, ...], dtype: DType, layer: int) -> Result:
+            return Result(shape, dtype if dtype in REALS else outputs[layer].dtype)
+
+        results = {"dx": like(x.shape, x.dtype, 0)} if self.needs_x else {}
+        for layer, weight in enumerate(arrays[name] for name in self.weights):
+            if self.needs_weights[layer]:
+                results[f"dweights[{layer}]"] = like(weight.shape, weight.dtype, layer)
+            if bias := self.biases[layer]:
+                results[f"dbiases[{layer}]"] = like(
+                    (1, weight.shape[0])[-bias.ndim :], bias.dtype, layer
+                )
+        return results
+
+    @property
+    def _lowest(self) -> int:
+        """The first layer whose pre-activation's gradient is needed, or `depth` if none is."""
+        needs = (self.needs_x or self.needs_weights[i] or self.biases[i] for i in range(self.depth))
+        return next((layer for layer, is_needed in enumerate(needs) if is_needed), self.depth)
+
+    def _gradient_in(self, layer: int, kept: Arrays) -> tuple[Activation, Array]:
+        """Return the activation whose gradient a layer takes, and the values that it reads."""
+        activation = self.use_in(layer).activation
+        if "saved_z" in kept or activation is IDENTITY:
+            return reading_values(activation), kept.get("saved_z")
+        return FROM_OUTPUT[activation], kept["out"]
+
+    def plan(self, builder: Builder, views: Views) -> None:
+        """Plan the last layer's `dz`, and then the other layers as a network that starts there."""
+        if self._lowest == self.depth:
+            return
+        outputs, kept, top = self.outputs_of(views), _kept_views(self, views), self.depth - 1
+        dy, weights = (
+            as_matrix(builder, views["dy"].at_least_2d(), "dy"),
+            [views[name] for name in self.weights],
+        )
+        rows = dy.shape[0]
+
+        def bias_sums(layer: int) -> View | None:
+            dbias = views.get(f"dbiases[{layer}]")
+            return dbias and dbias.with_axes((1, dbias.shape[-1]), (0, dbias.strides[-1]))
+
+        def input_of(layer: int) -> View:
+            return (
+                kept[layer - 1]["out"]
+                if layer
+                else as_matrix(builder, views["x"].at_least_2d(), "x")
+            )
+
+        (activation, saved), dtype = self._gradient_in(top, kept[top]), outputs[top].dtype
+        dz = builder.scratch((rows, weights[top].shape[0]), dtype) if saved else dy
+        parameters = self.use_in(top).operands(builder, views, outputs[top])
+        job = ActivationBackward(
+            activation, dtype, dy, saved, saved and dz, bias_sums(top), parameters=parameters
+        )
+        activation_backward(builder, job)
+        if dweight := views.get(f"dweights[{top}]"):
+            plan_weight_gradient(builder, dz, input_of(top), dweight, dtype)
+
+        layers = []
+        for layer in reversed(range(self._lowest, top)):
+            (activation, saved), output = self._gradient_in(layer, kept[layer]), outputs[layer]
+            epilogue = Epilogue.of(
+                gradient_of(activation, output.dtype) if saved else IDENTITY,
+                out=unstored((rows, weights[layer].shape[0]), output.dtype),
+                **self.use_in(layer).operands(builder, views, output),
+                **{SAVED_OPERAND: saved},
+            )
+            problem = Problem(
+                dz, weights[layer + 1].transposed(), outputs[layer + 1].dtype, epilogue
+            )
+            dweight = views.get(f"dweights[{layer}]")
+            layers.append(Layer(problem, bias_sums(layer), dweight and input_of(layer), dweight))
+            dz = epilogue.out
+        if self.needs_x:
+            dx = Epilogue.of(out=as_matrix(builder, views["dx"].at_least_2d(), "dx"))
+            layers.append(Layer(Problem(dz, weights[0].transposed(), outputs[0].dtype, dx)))
+        if layers:
+            plan_network(builder, Network(tuple(layers)))
+
+    def compute(self, arrays: Arrays, scalars: Numbers) -> None:
+        outputs, kept, dy = self.outputs_of(arrays), _kept_arrays(self, arrays), arrays["dy"]
+        rows = math.prod(arrays["x"].shape[:-1])
+        for layer in reversed(range(self._lowest, self.depth)):
+            use, weight, dtype = (
+                self.use_in(layer),
+                arrays[self.weights[layer]],
+                outputs[layer].dtype,
+            )
+            (activation, saved), dz = (
+                self._gradient_in(layer, kept[layer]),
+                dy.astype(accumulator(dtype)),
+            )
+            if saved is not None:
+                dz = host.activation_backward(
+                    activation, saved, dz, use.own(arrays), use.own(scalars)
+                )
+            x, matrix = (
+                kept[layer - 1]["out"] if layer else arrays["x"],
+                dz.reshape(rows, len(weight)),
+            )
+            if (dweight := arrays.get(f"dweights[{layer}]")) is not None:
+                dweight[...] = host.multiply(matrix.T, x.reshape(rows, x.shape[-1]), dtype)
+            if (dbias := arrays.get(f"dbiases[{layer}]")) is not None:
+                dbias[...] = matrix.sum(axis=0, dtype=np.float64)
+            dy = host.multiply(dz, weight, dtype)
+        if self.needs_x:
+            arrays["dx"][...] = dy

@@ -1,0 +1,65 @@
+"""Layers that feed each other, as in a multilayer perceptron or in its backward pass."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fuselt._dtypes import DType
+from fuselt._problem.epilogue import Epilogue
+from fuselt._problem.problem import Problem
+from fuselt._problem.sizes import Size
+from fuselt._problem.views import View, dense_strides
+
+_UNSTORED = "unstored"
+
+
+def unstored(shape: tuple[Size, ...], dtype: DType) -> View:
+    """Return a view that has no memory, for values that only the next layer needs."""
+    return View(_UNSTORED, dtype, shape, dense_strides(shape, dtype.itemsize))
+
+
+def is_stored(view: View) -> bool:
+    """Say whether a view has memory."""
+    return view.buffer != _UNSTORED
+
+
+class Layer(NamedTuple):
+    """One product of matrices. In a backward pass, more gradients are made from its result."""
+
+    problem: Problem
+    column_sums: View | None = None  # receives the sum of the result's rows, as one row
+    # `dweight` receives `result.T @ forward_input`.
+    forward_input: View | None = None
+    dweight: View | None = None
+    continues_sums: bool = False  # those two are added to what earlier rows have left
+
+    def with_rows(self, change: Callable[[View], View]) -> "Layer":
+        """Change each array that has a row for each of the network's rows."""
+        arrays = {n: change(view) for n, view in self.problem.views() if n != "b"}
+        forward_input = self.forward_input and change(self.forward_input)
+        return self._replace(problem=self.problem.with_views(**arrays), forward_input=forward_input)
+
+
+class Network(NamedTuple):
+    """Consecutive layers, of which each one's `a` is the `out` of the one before."""
+
+    layers: tuple[Layer, ...]
+
+    @property
+    def epilogue(self) -> Epilogue:
+        """The last layer's epilogue."""
+        return self.layers[-1].problem.epilogue
+
+    def at_largest(self) -> "Network":
+        """Return the same network with each dynamic size fixed at its largest."""
+        return Network(
+            tuple(each._replace(problem=each.problem.at_largest()) for each in self.layers)
+        )
+
+    def storing(self, index: int, view: View) -> "Network":
+        """Return the network with one layer's result kept in `view`."""
+        layers = [*self.layers]
+        for place, name in ((index, "out"), (index + 1, "a"))[: len(layers) - index]:
+            layers[place] = layers[place]._replace(
+                problem=layers[place].problem.with_views(**{name: view})
+            )
+        return Network(tuple(layers))
