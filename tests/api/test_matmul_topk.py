@@ -108,8 +108,13 @@ def test_other_types(backend, dtype):
     check(backend, *real_numbers(150, 72, 1101, dtype), 10, exact=False)
 
 
+@on("hopper")
+def test_a_long_list_beside_the_parts_of_float32(backend):
+    check(backend, *whole_numbers(150, 72, 1101, float32), 64)
+
+
 @each("case", [(float32, 128), (float64, 64)])
-@on(*ROUTES)
+@on("host", "sweep", "cublaslt")
 def test_the_longest_list_of_a_wide_type(backend, case):
     dtype, k = case
     check(backend, *whole_numbers(150, 72, 1101, dtype), k)

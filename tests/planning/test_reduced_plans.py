@@ -8,10 +8,9 @@ import pytest
 import fuselt
 from fuselt._api.bindings import binding_of
 from fuselt._backends.direct import DirectConfig
-from fuselt._backends.direct.tiles import TILES
+from fuselt._backends.direct.sweep import SWEEP_TILES
 from fuselt._jit import compiler
 from fuselt._operations.linear import Layer
-from fuselt._operations.reduction import MatmulReduce
 from fuselt._plan.steps import KernelStep
 from fuselt._rewrites import reducing
 from support import (
@@ -36,6 +35,7 @@ from support.planning import (
     array,
     names,
     plan_call,
+    plan_reducing,
     preferring,
 )
 from support.planning_runs import World, draw_layouts, draw_world, seeded
@@ -48,7 +48,7 @@ MOST_LAUNCHES = 16_384
 # By the kernel that makes the partial results.
 CHOICES = {
     "hopper_reduce": {"hopper": None},
-    "tiled_reduce": {"direct": DirectConfig("64x64/1")},
+    "sweep": {"direct": DirectConfig()},
     "reduce_rows": {"unfused": None, "cublaslt": None},
 }
 
@@ -120,7 +120,7 @@ def test_reductions(random):
         "alpha": random.choice([1.0, -2.0]),
         "layouts": draw_layouts(random, "a", "b", "bias", "out", chance=0.3),
     }
-    tile = DirectConfig(random.choice([*TILES]))
+    tile = DirectConfig(random.choice([*SWEEP_TILES]))
     choice = random.choice([{"direct": tile}, *CHOICES.values()])
     with dataclasses.replace(draw_any_world(random), choice=choice).interpreting() as plans:
         check_reduce(HOST, a, b, random.choice(REDUCTIONS), use=use, **settings)
@@ -131,7 +131,7 @@ def test_reductions(random):
 @each("kernel", CHOICES)
 def test_each_route_in_bands_of_rows_and_pieces_of_columns(monkeypatch, kernel, reduction):
     monkeypatch.setattr(reducing, "_MOST_BAND_ELEMENTS", 1 << 17)
-    monkeypatch.setattr(reducing, "_PIECE_BYTES", 1 << 17)
+    monkeypatch.setattr(reducing, "PIECE_BYTES", 1 << 17)
     x, weight, bias = layer((2, 7), 16, 20_001, float16)
     use = Use(lambda z, row: z + row, row=integers((2, 7, 1), float32, 4))
     with World(choice=CHOICES[kernel]).interpreting() as plans:
@@ -151,12 +151,8 @@ def test_empty_axes(reduction, size):
     assert bool(plans[0].steps) == (size[0] > 0)
 
 
-def plan_reduce(m, k, n, dtype, reduction, target, *, activation=None, **options):
-    function = binding_of(activation).activation
-    operation = MatmulReduce(function, None, True, False, False, False, reduction=reduction)
-    arrays = {"a": array(m, k, dtype=dtype), "b": array(k, n, dtype=dtype, strides=(1, k))}
-    arrays |= {name: array(n, dtype=float32) for name in function.array_parameters.values()}
-    return plan_call(operation, arrays, Script(target=target), **options)
+def plan_reduce(m, k, n, dtype, reduction, target, **more):
+    return plan_reducing(m, k, n, dtype, reduction=reduction, script=Script(target=target), **more)
 
 
 @each("size", [(1 << 20, 64, 1024), (4, 64, 1 << 26), (1 << 26, 16, 8), (100_000, 64, 100_000)])
@@ -173,14 +169,11 @@ def test_the_scratch_of_a_large_reduction_is_bounded(target, dtype, size):
 @each("dtype", [float16, float32, float64])
 @each("target", ["ampere", "hopper"])
 def test_a_vast_reduction_stays_in_our_kernels(target, dtype):
-    """It has 2**38 elements. A band should hold 2**28 at the least, and takes two launches.
-
-    On Hopper, float32 takes a third to split the weight, but its bands are four times as large.
-    """
+    """It has 2**38 elements, and is one band. On Hopper, float32 may split the weight first."""
     plan = plan_reduce(1 << 19, 64, 1 << 19, dtype, "logsumexp", TARGETS[target])
     assert plan.scratch_bytes <= SCRATCH_BOUND
-    assert len(plan.steps) <= 2 << 10
-    assert set(names(plan)) <= {"presplit", "hopper_reduce", "tiled_reduce", "combine_partials"}
+    assert len(plan.steps) <= 3
+    assert set(names(plan)) <= {"presplit", "hopper_reduce", "sweep", "combine_partials"}
 
 
 def test_k_means_in_half_precision_takes_two_launches_on_hopper():
@@ -198,8 +191,8 @@ def wave(z, frequency, phase):
         ("turing", "reduce_rows", float16, "argmin"),
         ("turing", "reduce_rows", float64, "logsumexp"),
         ("turing", "apply_epilogue", float16, None),
-        ("ampere", "tiled_reduce", float32, "argmax"),
-        ("ampere", "tiled_reduce", float64, "sum"),
+        ("ampere", "sweep", float32, "argmax"),
+        ("ampere", "sweep", float64, "sum"),
         ("ampere", "tiled", float16, None),
         ("hopper", "hopper_reduce", float16, "logsumexp"),
         ("hopper", "hopper", float16, None),
@@ -208,7 +201,8 @@ def wave(z, frequency, phase):
 )
 def test_the_kernels_compile(target, kernel, dtype, reduction):
     activation, target = fuselt.activation(wave)(30.0, np.zeros(304)), TARGETS[target]
-    with preferring(CHOICES.get(kernel) or CHOICES.get(f"{kernel}_reduce", CHOICES["reduce_rows"])):
+    storing = {"hopper": {"hopper": None}, "tiled": {"direct": DirectConfig("64x64/1")}}
+    with preferring((CHOICES | storing).get(kernel, CHOICES["reduce_rows"])):
         if reduction:
             plan = plan_reduce(150, 72, 304, dtype, reduction, target, activation=activation)
         else:

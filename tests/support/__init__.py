@@ -11,7 +11,9 @@ routes                         check which backend and which rewrites a call too
 cases, jobs, tuned_calls       random calls, fixed ones, and those of the released tuning file
 gpu, processes                 streams, graphs, allocations, threads and subprocesses
 planning                       plan a call for a scripted GPU
-planning_runs                  run such plans, in `planning_interpreter` and `planning_codes`
+planning_runs                  run such plans in `planning_interpreter`
+planning_codes                 the interpreter's kernels for quantised codes
+planning_reductions            and those for reductions, searches and chains
 planning_gpu                   watch the planner on a real GPU, and make the libraries fail
 compiling                      a kernel to compile, and what ptxas says of one
 """

@@ -12,6 +12,7 @@ import pytest
 
 import fuselt
 from fuselt import lt
+from fuselt._api.bindings import binding_of
 from fuselt._backends.cublas.config import LibraryConfig
 from fuselt._backends.cublas.runtime.library import Library
 from fuselt._backends.cublas.step import LibraryStep
@@ -22,6 +23,7 @@ from fuselt._dtypes import INT4, storage
 from fuselt._operations.linear import Layer
 from fuselt._operations.matmul import Matmul
 from fuselt._operations.quantized_linear import QuantizedLayer
+from fuselt._operations.reduction import MatmulChain, MatmulReduce, MatmulTopk
 from fuselt._operations.training import Backward, BiasForm
 from fuselt._plan.builder import Builder
 from fuselt._plan.steps import KernelStep
@@ -237,6 +239,23 @@ def plan_linear(
 
 def plan_matmul(a, b, *, c=None, out=None, **circumstances):
     return plan_call(MATMUL, {"a": a, "b": b, "c": c, "out": out}, **circumstances)
+
+
+def plan_reducing(
+    m, k, n, dtype=float16, *, reduction=None, best=None, t=None, largest=True, v_dtype=None,
+    activation=None, **circumstances,
+):  # fmt: skip
+    """Plan a `reduction`, a search for the `best` few, or a chain whose `v` has `t` columns."""
+    function = binding_of(activation).activation
+    fields = function, None, True, False, False, False
+    arrays = {"a": array(m, k, dtype=dtype), "b": array(k, n, dtype=dtype, strides=(1, k))}
+    arrays |= {name: array(n, dtype=float32) for name in function.array_parameters.values()}
+    if reduction:
+        return plan_call(MatmulReduce(*fields, reduction=reduction), arrays, **circumstances)
+    if best:
+        return plan_call(MatmulTopk(*fields, k=best, largest=largest), arrays, **circumstances)
+    arrays["v"] = array(n // function.branches, t, dtype=v_dtype or dtype)
+    return plan_call(MatmulChain(*fields), arrays, **circumstances)
 
 
 def coded_arrays(name, scheme, rows, k, *, per_row=True):

@@ -28,6 +28,7 @@ from support.arrays import FILLER, span
 from support.data import bfloat16, float16, float32, widen
 from support.planning import address_of
 from support.planning_codes import CodeKernels
+from support.planning_reductions import ReductionKernels
 
 IN_FLOAT64 = _NumpyMath(np.dtype(np.float64), np.dtype(np.float64))
 
@@ -159,10 +160,6 @@ def _call_library(machine, step):
     matrix(gemm.d, at.d, writes=True)[...] = total
 
 
-def _shifts(maxima):
-    return np.where(np.isfinite(maxima), widen(maxima), 0)
-
-
 def _require_whole_vectors(matrix, width):
     *axes, (length, step) = zip(matrix.shape, matrix.strides, strict=True)
     starts = (address_of(matrix), *(stride for size, stride in axes if size > 1))
@@ -170,7 +167,7 @@ def _require_whole_vectors(matrix, width):
     assert width == 1 or not any(start % (width * matrix.itemsize) for start in starts)
 
 
-class _Kernel(CodeKernels):
+class _Kernel(CodeKernels, ReductionKernels):
     """One launch. Each method without an underscore stands for the `.cu` file of its name."""
 
     def __init__(self, machine, step):
@@ -269,48 +266,10 @@ class _Kernel(CodeKernels):
         arrays, names = self.activation.array_parameters, self.activation.parameters
         return [widen(array_of(n)) if n in arrays else getattr(holder, n).real for n in names]
 
-    def _partials(self, dtype, *, writes=False):
-        """Return the groups' values, and their indices or sums."""
-        partials, k = self.p.partials, self.k
-        shape = {"columns": -(-self.extent.columns // partials.width), "in_vectors": False}
-        values = self._view(partials.values, dtype, **shape, writes=writes)
-        if not (k.FINDS_INDEX or k.IS_LOGSUMEXP):
-            return values, None
-        extra_type = np.int32 if k.FINDS_INDEX else dtype
-        return values, self._view(partials.extras, extra_type, **shape, writes=writes)
-
-    def _reduce_groups(self, y):
-        k, width = self.k, self.p.partials.width
-        values, extras = self._partials(self.formula.result, writes=True)
-        for group in range(values.shape[-1]):
-            part = y[..., group * width : (group + 1) * width]
-            values[..., group] = (np.sum if k.IS_SUM else np.max if k.SEEKS_MAX else np.min)(
-                part, -1
-            )
-            if k.FINDS_INDEX:
-                extras[..., group] = (np.argmax if k.SEEKS_MAX else np.argmin)(part, -1)
-            elif k.IS_LOGSUMEXP:
-                extras[..., group] = np.exp(part - _shifts(values[..., [group]])).sum(-1)
-
-    def combine_partials(self):
-        k, (lanes, rows, _) = self.k, self.step.shape.block
-        assert self.step.shape.grid[0] * rows >= self.extent.batches * self.extent.rows
-        assert lanes * rows == k.THREADS
-        values, extras = self._partials(k.Work)
-        if k.FINDS_INDEX:
-            best = (np.argmax if k.SEEKS_MAX else np.argmin)(values, -1, keepdims=True)
-            total = (best * self.p.partials.width + np.take_along_axis(extras, best, -1))[..., 0]
-        elif k.IS_LOGSUMEXP:
-            total = np.logaddexp.reduce(_shifts(values) + np.log(widen(extras)), -1)
-        else:
-            total = (np.sum if k.IS_SUM else np.max if k.SEEKS_MAX else np.min)(widen(values), -1)
-        self._view(self.p.out, k.Result, None, 1, writes=True)[..., 0] = total
-
-    def reduce_rows(self):
-        e, shape = self.extent, self.step.shape
-        groups = -(-e.columns // self.p.partials.width)
-        assert shape.grid[0] * shape.block[1] >= e.batches * e.rows * groups
-        self._epilogue(widen(self._view(self.p.product, self.k.Source, None, self.z_columns)))
+    def _require_row_vectors(self):
+        for index, (name, _) in enumerate(self.formula.operands):
+            if self.k.ROW_VECTORS >> index & 1:
+                assert getattr(self.p.epilogue, name).row_stride == 0
 
     def _multiply(self, a, b, k, types, *, in_vectors=False):
         a = widen(self._view(a, types[0], None, k, in_vectors=in_vectors))
@@ -348,11 +307,8 @@ class _Kernel(CodeKernels):
             product[1:] = 0  # any split of the sum will do
         self._epilogue(product)
 
-    def tiled(self):
+    def _multiply_panels(self):
         p, k, e = self.p, self.k, self.extent
-        tiles = e.batches * -(-e.rows // k.TILE_M) * -(-self.z_columns // k.TILE_N)
-        assert self.step.shape.grid[0] >= tiles
-        assert self.step.shape.shared_bytes == k.SHARED_BYTES <= 99 << 10
         a, b = (
             self._view(matrix, k.Source, rows, p.k, in_vectors=False)
             for matrix, rows in ((p.a, e.rows), (p.b, self.z_columns))
@@ -360,17 +316,15 @@ class _Kernel(CodeKernels):
         for matrix, is_k_major, width in ((a, k.A_K_MAJOR, k.A_WIDTH), (b, k.B_K_MAJOR, k.B_WIDTH)):
             _require_whole_vectors(matrix if is_k_major else matrix.mT, width)
         assert k.B_K_MAJOR or e.columns % k.B_WIDTH == 0
+        return widen(a) @ widen(b).mT
+
+    def tiled(self):
+        k, e = self.k, self.extent
+        tiles = e.batches * -(-e.rows // k.TILE_M) * -(-self.z_columns // k.TILE_N)
+        assert self.step.shape.grid[0] >= tiles
+        assert self.step.shape.shared_bytes == k.SHARED_BYTES <= 99 << 10
         assert e.columns % k.VECTOR_WIDTH == 0
-        self._epilogue(widen(a) @ widen(b).mT)
-
-    def tiled_reduce(self):
-        assert self.p.partials.width * self.activation.branches == self.k.TILE_N
-        self.tiled()
-
-    def hopper_reduce(self):
-        tiles, rest = divmod(self.p.partials.width * self.activation.branches, self.k.TILE_N)
-        assert (tiles > 1, rest, self.p.span_columns) == (self.k.SWEEPS, 0, self.p.partials.width)
-        self.hopper()
+        self._epilogue(self._multiply_panels())
 
     def sum_parts(self):
         p = self.p
@@ -450,12 +404,11 @@ class _Kernel(CodeKernels):
             splits = np.arange(len(a)).reshape(-1, *[1] * (a.ndim - 1))
             a, b = (np.where(np.arange(length) // p.k == splits, widen(each), 0) for each in (a, b))
         assert k.B_IS_K_MAJOR or not self.activation.gated or self.extent.columns % 8 == 0
+        self._require_row_vectors()
         for index, (name, dtype) in enumerate(self.formula.operands):
-            matrix = getattr(p.epilogue, name)
-            if k.ROW_VECTORS >> index & 1:
-                assert matrix.row_stride == 0
-            elif name in ("c", "residual") and name not in self.formula.per_row:
-                self._view(matrix, dtype)  # checks what ALIGNED promises
+            is_vector = k.ROW_VECTORS >> index & 1 or name in self.formula.per_row
+            if name in ("c", "residual") and not is_vector:
+                self._view(getattr(p.epilogue, name), dtype)  # checks what ALIGNED promises
         inputs = (getattr(p.epilogue, name, None) for name in ("c", "bias", "residual"))
         reads_out = any(each and each.data == p.epilogue.out.data for each in inputs)
         assert p.keeps_tiles_apart == (reads_out or hasattr(p, "partials"))

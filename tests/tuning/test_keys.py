@@ -35,6 +35,7 @@ from support.planning import (
     plan_backward,
     plan_linear,
     plan_quantized,
+    plan_reducing,
     problems_of,
     split,
     tuned_to,
@@ -74,6 +75,18 @@ def test_all_that_can_change_the_fastest_plan_is_in_the_key():
         key_of(k=509, prepared=True),
     ]
     assert len(set(keys)) == len(keys)
+
+
+def test_a_reduction_s_key_has_its_kind_and_its_number_of_results():
+    calls = [{"reduction": "max"}, {"reduction": "argmax"}, {"best": 10, "largest": False}]
+    calls += [{name: count} for name in ("best", "t") for count in (1, 10, 16, 64, 72)]
+
+    def keys_at(rows):
+        problems = (problems_of(plan_reducing, rows, 64, 4096, **call)[0] for call in calls)
+        return [stand_in_for(problem).key for problem in problems]
+
+    assert len(set(keys_at(250))) == len(calls)
+    assert keys_at(250) == keys_at(245)
 
 
 def test_sections_keep_gpus_versions_and_options_apart():
@@ -170,20 +183,33 @@ def test_every_candidate_stays_inside_the_workbench_s_buffers_and_agrees(random)
                 assert all(tuner.agree(results[0], result, problem.out.dtype) for result in results)
 
 
+@each("call", [{"reduction": "argmax"}, {"best": 10}, {"t": 1}, {"t": 13}, {"t": 70}])
+@each("dtype", [float16, float32])
+def test_the_candidates_of_a_reduction_stay_inside_those_buffers_and_agree(
+    monkeypatch, dtype, call
+):
+    monkeypatch.setattr(tuner, "_HOPELESS", np.inf)
+    problem = stand_in_for(problems_of(plan_reducing, 70, 72, 1101, dtype, **call)[0]).problem
+    plans = [plan for _, plan in tuner.candidate_plans(Script(), fuselt.Options(), problem)]
+    fused = [{"hopper_reduce", "sweep"}.intersection(names(plan)) for plan in plans]
+    assert all(route in fused for route in ({"hopper_reduce"}, {"sweep"}, set()))
+    first, *others = (result_of(plan, problem) for plan in plans)
+    assert all(tuner.agree(first, other, problem.reduced.dtype) for other in others)
+
+
 def result_of(plan, problem):
     """Interpret `plan` on operands such as the workbench makes for comparing results."""
     buffers = {}
+    outputs = {name for name, _ in problem.views() if role_of(name).is_output or name == "indices"}
     for name, view in problem.views():
         buffers[name] = memory = poisoned(workbench.buffer_bytes(view))
-        if not role_of(name).is_output:
+        if name not in outputs:
             values = memory.view(view.dtype)
             values[...] = integers(values.shape, float32, len(buffers), limit=1)
     addresses = {name: address_of(memory) for name, memory in buffers.items()}
-    regions = [
-        (at, at + buffers[name].size, role_of(name).is_output) for name, at in addresses.items()
-    ]
+    regions = [(at, at + buffers[name].size, name in outputs) for name, at in addresses.items()]
     Machine(regions, addresses | workbench.scalars_of(problem)).run(plan)
-    return buffers["out"]
+    return buffers[workbench.result_of(problem).buffer]
 
 
 @each(

@@ -33,11 +33,13 @@ from support import (
     relative_error,
     run_python,
 )
+from support.chains import check_chain
 from support.jobs import Job
 from support.planning import UNPADDED, library_steps, only_call, tuned_to
 from support.planning_gpu import foreign_algorithm, plan_of, warned
 from support.quantized import E4M3, INT8, expect_quantized, from_codes, require_format
-from support.reductions import check_reduce
+from support.reductions import check_reduce, whole_numbers
+from support.searches import check_topk
 
 pytestmark = [
     pytest.mark.gpu,
@@ -135,6 +137,10 @@ KINDS = {
     "int8 on the fly": lambda: check_few_quantized_rows(INT8, "row"),
     "argmin": lambda: check_reduction("argmin"),
     "sum": lambda: check_reduction("sum"),
+    "search": lambda: check_topk(GPU, *whole_numbers(600, 64, 1024)[:2], 10),
+    "chain": lambda: check_chain(
+        GPU, *whole_numbers(600, 64, 1024)[:2], integers((1024, 16), float16)
+    ),
 }
 
 
