@@ -73,13 +73,14 @@ class Device:
 
         return compute
 
-    def assert_close(self, tensor, exact, dtype=None):
+    def assert_close(self, tensor, exact, dtype=None, layers=1):
         """Compare norms, within the rounding of `dtype`, which is the tensor's by default.
 
-        A half type is rounded to at most four times. The others also round each term of a sum.
+        A layer rounds to a half type at most four times. The other types also round each term of
+        a sum.
         """
         dtype = dtype or tensor.dtype
-        bound = self.torch.finfo(dtype).eps * (2 if dtype.itemsize == 2 else 64)
+        bound = self.torch.finfo(dtype).eps * (2 if dtype.itemsize == 2 else 64) * layers
         assert (tensor.shape, tensor.device.type) == (exact.shape, self.name)
         assert (in_float64(tensor) - exact).norm() <= bound * exact.norm()
 

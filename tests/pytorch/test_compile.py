@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fuselt
+from fuselt._dispatch.dispatcher import MAX_DISPATCHERS, dispatcher_for
 from pytorch.tensors import K, M, N, case, fused, in_float64, only, wave
 from support import each, float32, result_shape
 
@@ -162,12 +163,12 @@ def test_a_traced_module_refuses_forward_mode(torch, device):
 
 @only("cpu")
 def test_a_new_formula_on_every_step_fills_no_cache_without_bound(torch, device):
-    from fuselt.torch import _cuda, _operators
+    from fuselt.torch import _cuda, _operators, _recipes
 
     x, weight, _ = device.layer(1, 1, 1, requires_grad=False)
     for step in range(300):
         formula = fuselt.activation(lambda z: z + step)  # noqa: B023 (it is traced at once)
         _operators.linear(x, weight, None, None, formula, False)
         _cuda.backward_dispatcher(formula(), [True, True, False], None)
-    assert _operators._formula.cache_info().currsize <= 256
-    assert _cuda._backward_dispatcher.cache_info().currsize <= 256
+    assert _recipes._formula.cache_info().currsize <= 256
+    assert dispatcher_for.cache_info().currsize <= MAX_DISPATCHERS

@@ -184,11 +184,11 @@ def test_the_tf32_switch_changes_only_the_precision_of_float32(torch, permit_tf3
     single, half = torch.ones(1), torch.ones(1, dtype=torch.float16)
     with fuselt.options(sm_carveout=2, fp32_precision="ieee"):
         settings = current_settings()
-        assert with_tf32_switch(settings, single, single) is settings
+        assert with_tf32_switch(settings, (single.dtype, single.dtype)) is settings
         permit_tf32()
-        assert with_tf32_switch(settings, half, half) is settings
+        assert with_tf32_switch(settings, (half.dtype, half.dtype)) is settings
         with fuselt.options(fp32_precision="tf32") as expected:
-            assert with_tf32_switch(settings, half, single).options == expected
+            assert with_tf32_switch(settings, (half.dtype, single.dtype)).options == expected
 
 
 @each("is_compiled", [False, True])

@@ -1,4 +1,4 @@
-"""The layer on a GPU: calls fuselt's dispatcher with PyTorch's current stream and allocator."""
+"""Running on a GPU: calls fuselt's dispatcher with PyTorch's current stream and allocator."""
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -14,7 +14,6 @@ from fuselt._dtypes import DType
 from fuselt._operations.checks import parse_dtype
 from fuselt._operations.linear import Layer
 from fuselt._operations.training import Backward, BiasForm, Forward
-from fuselt._problem.activations import Activation
 from fuselt._problem.views import dense_strides
 from fuselt._settings import Settings
 
@@ -29,9 +28,14 @@ def numpy_type(dtype: torch.dtype) -> DType:
     return parse_dtype("dtype", dtype)
 
 
+def torch_type(dtype: DType) -> Any:
+    """Undo `numpy_type`."""
+    return getattr(torch, dtype.name)
+
+
 @lru_cache(maxsize=4096)
 def _dense(shape: tuple[int, ...], dtype: DType) -> tuple[Any, ...]:
-    return shape, dense_strides([max(1, size) for size in shape], 1), getattr(torch, dtype.name)
+    return shape, dense_strides([max(1, size) for size in shape], 1), torch_type(dtype)
 
 
 def _allocate(shape: tuple[int, ...], dtype: DType) -> tuple[Tensor, int]:
@@ -56,16 +60,18 @@ def backward_dispatcher(binding: Binding, needs: Sequence[bool], bias: Tensor | 
     `needs` has a flag each for `x`, the weight and the bias, which is true if that gradient is
     wanted.
     """
-    form = (bias.ndim, bias.dtype) if bias is not None and needs[2] else ()
-    return _backward_dispatcher(binding.activation, needs[0], needs[1], *form)
+    form = bias_form(bias, needs[2])
+    return dispatcher_for(Backward, binding.activation, needs[0], needs[1], form)
 
 
-@lru_cache(maxsize=256)
-def _backward_dispatcher(
-    activation: Activation, needs_x: bool, needs_weight: bool, *bias: Any
-) -> Dispatcher:
-    form = BiasForm(bias[0], numpy_type(bias[1])) if bias else None
-    return dispatcher_for(Backward, activation, needs_x, needs_weight, form)
+def bias_form(bias: Tensor | None, is_needed: bool) -> BiasForm | None:
+    """Return the form of a bias's gradient, or None if there is to be none."""
+    return _bias_form(bias.ndim, bias.dtype) if is_needed and bias is not None else None
+
+
+@cache
+def _bias_form(ndim: int, dtype: torch.dtype) -> BiasForm:
+    return BiasForm(ndim, numpy_type(dtype))
 
 
 def run(

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from fuselt._api.bindings import Binding
 from fuselt._dispatch.dispatcher import Dispatcher
 from fuselt._errors import UnsupportedError
+from fuselt._operations.base import Result
 from fuselt._settings import Settings
 from fuselt.torch import _cuda, _options, _plain
 
@@ -19,7 +20,7 @@ Gradients: TypeAlias = tuple[Tensor | None, ...]  # of `x`, the weight and the b
 def refuse_second_derivative(*_: Any) -> NoReturn:
     """Raise the error for a second derivative. This serves as the backward of the backward pass."""
     raise UnsupportedError(
-        "fuselt.torch.linear has no second derivative; use torch.nn.functional.linear and "
+        "a layer of fuselt.torch has no second derivative; use torch.nn.functional.linear and "
         "PyTorch's activation for this layer"
     )
 
@@ -38,15 +39,20 @@ def refuse_array_gradient() -> NoReturn:
     )
 
 
-def values_of(
-    binding: Binding, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
-) -> dict[str, Any]:
-    """Return the operands and the activation's parameters by name."""
+def require_floating(x: Tensor, weight: Tensor) -> None:
+    """Raise an error unless both have real floating types."""
     if not (x.is_floating_point() and weight.is_floating_point()):
         raise TypeError(
             f"x and weight have dtypes {x.dtype} and {weight.dtype}; convert both to a real "
             "floating type"
         )
+
+
+def values_of(
+    binding: Binding, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> dict[str, Any]:
+    """Return the operands and the activation's parameters by name."""
+    require_floating(x, weight)
     return {"x": x, "weight": weight, "bias": bias, "residual": residual, **binding.by_name()}
 
 
@@ -64,14 +70,28 @@ def check_tensors(values: dict[str, Any]) -> None:
             raise TypeError(f"{name} has dtype {value.dtype}; convert it to one such as float16")
 
 
-def check_as_on_gpu(dispatcher: Dispatcher, values: dict[str, Any]) -> None:
-    """Apply the GPU path's shape and dtype checks to tensors that are not on a GPU."""
+def check_as_on_gpu(dispatcher: Dispatcher, values: dict[str, Any]) -> dict[str, Result]:
+    """Apply the GPU path's checks to any tensors, and return each output's shape and dtype."""
     stand_ins = {
-        name: np.broadcast_to(np.empty((), _cuda.numpy_type(value.dtype)), value.shape)
+        name: np.broadcast_to(np.empty((), _cuda.numpy_type(value.dtype)), [*map(int, value.shape)])
         for name, value in values.items()
         if isinstance(value, Tensor)
     }
-    dispatcher.operation.check(stand_ins)
+    return dispatcher.operation.check(stand_ins)
+
+
+def run_checked(
+    dispatcher: Dispatcher, settings: Settings, values: dict[str, Any], explains: bool = False
+) -> Any:
+    """Call `_cuda.run`, and raise a PyTorch-specific message for an error if one applies.
+
+    Checking only after a failure costs a valid call nothing.
+    """
+    try:
+        return _cuda.run(dispatcher, settings, values, explains=explains)
+    except (TypeError, ValueError):
+        check_tensors(values)
+        raise
 
 
 def forward(
@@ -88,14 +108,8 @@ def forward(
     values = values_of(binding, x, weight, bias, residual)
     dispatcher = _cuda.forward_dispatcher(binding, saves=saves)
     if x.is_cuda:
-        settings = _options.with_tf32_switch(settings, x, weight)
-        try:
-            outputs = _cuda.run(dispatcher, settings, values)
-        except (TypeError, ValueError):
-            # Raise a PyTorch-specific message if one applies. Checking only after a failure costs a
-            # valid call nothing.
-            check_tensors(values)
-            raise
+        settings = _options.with_tf32_switch(settings, (x.dtype, weight.dtype))
+        outputs = run_checked(dispatcher, settings, values)
         return outputs["out"], outputs.get("saved")
     check_tensors(values)
     check_as_on_gpu(dispatcher, values)
@@ -116,7 +130,7 @@ def backward(
     """Return the gradients of `x`, the weight and the bias, with None where `needs` is false."""
     if not x.is_cuda:
         return _plain.backward(binding, needs, dy, saved, (x, weight, bias))
-    settings = _options.with_tf32_switch(settings, x, weight)
+    settings = _options.with_tf32_switch(settings, (x.dtype, weight.dtype))
     dy = dy.resolve_neg() if dy.is_neg() else dy
     values = {"dy": dy, "saved": saved, "x": x, "weight": weight, "param_scale": 1.0}
     dispatcher = _cuda.backward_dispatcher(binding, needs, bias)

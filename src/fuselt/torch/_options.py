@@ -6,6 +6,7 @@ the string has changed. The string is a constant in both the forward and the bac
 """
 
 import json
+from collections.abc import Container
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -51,9 +52,9 @@ def _parsed(text: str) -> Settings:
     return Settings(Options(**values, tuning_cache=folder and Path(folder)))
 
 
-def with_tf32_switch(settings: Settings, x: torch.Tensor, weight: torch.Tensor) -> Settings:
-    """Return `settings`, allowing TF32 if the layer is float32 and PyTorch's matmuls allow it."""
-    if x.dtype is not torch.float32 and weight.dtype is not torch.float32:
+def with_tf32_switch(settings: Settings, dtypes: Container[torch.dtype]) -> Settings:
+    """Return `settings`, allowing TF32 if a matrix is float32 and PyTorch's matmuls allow it."""
+    if torch.float32 not in dtypes:
         return settings
     # This reads torch.backends.cuda.matmul.fp32_precision in a fifth of the time. That setting
     # reflects all of PyTorch's ways to enable TF32, whereas reading `allow_tf32` raises an error
