@@ -352,10 +352,37 @@ def search(record: Record) -> Iterator[Table]:
     )
 
 
+def networks(record: Record) -> Iterator[Table]:
+    others = ("torch", "fuselt by layer", "compile")
+    names, over = ("fuselt", *others), [f"x {name.removeprefix('fuselt ')}" for name in others]
+
+    def speeds(row: Record) -> list[str]:
+        return [cell(row[name], ".2f") for name in others]
+
+    def line(label: str, row: Record) -> list[str]:
+        times = [cell(row["us"].get(name)) for name in names]
+        label += " *" * bool(row["not_in_graph"])
+        return [label, row.get("backend", "-"), *times, *speeds(row["speeds"])]
+
+    cases = record.get("cases", {})
+    for table, title in (("bars", "Work with a bar"), ("shapes", "Other shapes")):
+        yield Table(
+            f"{title}: time, us (x: the other's over fuselt's; *: not all in graphs)",
+            ["work", "backend", *names, *over],
+            [line(label, row) for label, row in cases.items() if row["table"] == table],
+        )
+    yield Table(
+        "The others' times over fuselt's, geometric mean",
+        ["group", *over],
+        [[group, *speeds(row)] for group, row in record.get("means", {}).items()],
+    )
+
+
 TABLES: dict[str, Callable[[Record], Iterator[Table]]] = {
     "broad": broad,
     "float32": float32,
     "formulas": formulas,
+    "networks": networks,
     "pytorch": pytorch,
     "quantized": quantized,
     "search": search,
