@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import fuselt
+from fuselt._dispatch.cache import forget_plans
 from pytorch.networks import DEPTH, WIDTHS, fuse_on_the_cpu, fused, network, plain, split
 from pytorch.tensors import Device, M, capturing, in_float64, wave
 from support import bfloat16, each, float16, float32, float64
+from support.planning import preferring
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 when_fused = pytest.mark.parametrize("device", ["numpy", CUDA], indirect=True)
@@ -25,12 +27,15 @@ class NetworkDevice(Device):
 
 @pytest.fixture(params=["cpu", "numpy", CUDA])
 def device(request, torch, monkeypatch):
-    """The CPU, the GPU's routes on the CPU, and the GPU."""
+    """The CPU, the GPU's routes on the CPU, and the GPU, where layers are fused if they can be."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
     if request.param == "numpy":
         fuse_on_the_cpu(torch, monkeypatch)
-    return NetworkDevice(torch, "cuda" if request.param == "cuda" else "cpu")
+    forget_plans()
+    with preferring({"network": None}):
+        yield NetworkDevice(torch, "cuda" if request.param == "cuda" else "cpu")
+    forget_plans()
 
 
 @pytest.fixture(params=["eager", "operator"])
@@ -325,7 +330,7 @@ def test_a_training_step_is_captured(torch, device):
 
 
 def test_explain(torch, device):
-    x, weights, biases = split(network(device, 1 << 16))
+    x, weights, biases = split(network(device))
     for mode in (torch.enable_grad, torch.no_grad):
         with mode():
             explanation = fuselt.explain(fuselt.torch.mlp, x, weights, biases, activation="silu")

@@ -6,6 +6,7 @@ or None. The flags that say which gradients are needed, and the gradients, have 
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from fuselt._settings import Settings
 from fuselt.torch import _cuda, _layer, _options
 
 _FLOATING = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_dtype_of = attrgetter("dtype")
 
 
 @cache
@@ -69,7 +71,7 @@ def network_of(depth: int, activation: Any, output_activation: Any) -> Network:
 
 def _checked_dtypes(matrices: Sequence[Tensor]) -> set[torch.dtype]:
     """Return the dtypes of `x` and the weights, or raise an error if one is not floating."""
-    dtypes = {matrix.dtype for matrix in matrices}
+    dtypes = set(map(_dtype_of, matrices))
     if not dtypes <= _FLOATING:
         for weight in matrices[1:]:
             _layer.require_floating(matrices[0], weight)
