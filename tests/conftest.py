@@ -171,6 +171,13 @@ def backend(request):
 
 
 @pytest.fixture
+def route(request):
+    """Each of the routes of a network that `@over(...)` names, forced for the whole test."""
+    with request.param.forced():
+        yield request.param
+
+
+@pytest.fixture
 def without_hopper_or_direct():
     """Have "auto" choose the library wherever `skinny` does not win. Forcing still works."""
     forget_plans()

@@ -6,6 +6,7 @@ activations, bounds, expected  what a call must give, in float64, and within wha
 checks                         make a call and compare
 formulas, tracked, reductions  the same for users' formulas and for `matmul_reduce`
 searches, chains               the same for `matmul_topk` and `matmul_chain`
+networks, network_routes       the same for `mlp` and `mlp_vjp`, and their routes
 quantized, coded               the same for the 8-bit formats, and for blocks and int4
 routes                         check which backend and which rewrites a call took
 cases, jobs, tuned_calls       random calls, fixed ones, and those of the released tuning file
@@ -14,6 +15,7 @@ planning                       plan a call for a scripted GPU
 planning_runs                  run such plans in `planning_interpreter`
 planning_codes                 the interpreter's kernels for quantised codes
 planning_reductions            and those for reductions, searches and chains
+planning_networks              and that for networks
 planning_gpu                   watch the planner on a real GPU, and make the libraries fail
 compiling                      a kernel to compile, and what ptxas says of one
 """

@@ -19,6 +19,7 @@ from fuselt._jit.arguments import TensorMap, as_sum
 from fuselt._operations.host import _NumpyMath
 from fuselt._plan.steps import KernelStep
 from fuselt._problem.activations import IDENTITY
+from fuselt._problem.gradients import FROM_OUTPUT, Gradient
 from fuselt._problem.saved import gradients_from_saved, values_to_save
 from fuselt._problem.sizes import resolved
 from fuselt._problem.tracing.traced import TracedActivation
@@ -28,6 +29,7 @@ from support.arrays import FILLER, span
 from support.data import bfloat16, float16, float32, widen
 from support.planning import address_of
 from support.planning_codes import CodeKernels
+from support.planning_networks import NetworkKernels
 from support.planning_reductions import ReductionKernels
 
 IN_FLOAT64 = _NumpyMath(np.dtype(np.float64), np.dtype(np.float64))
@@ -167,7 +169,7 @@ def _require_whole_vectors(matrix, width):
     assert width == 1 or not any(start % (width * matrix.itemsize) for start in starts)
 
 
-class _Kernel(CodeKernels, ReductionKernels):
+class _Kernel(CodeKernels, NetworkKernels, ReductionKernels):
     """One launch. Each method without an underscore stands for the `.cu` file of its name."""
 
     def __init__(self, machine, step):
@@ -238,7 +240,7 @@ class _Kernel(CodeKernels, ReductionKernels):
         if "bias" in types:
             z = z + addend("bias")
         y, values = z[..., : self.extent.columns], []
-        if isinstance(self.activation, TracedActivation):
+        if isinstance(self.activation, TracedActivation | Gradient):
             values = self._parameters(e, lambda name: operand(name, None))
             y = self.activation.forward(IN_FLOAT64, self._branches(z), values) + np.zeros_like(y)
         elif self.activation is not IDENTITY:
@@ -441,7 +443,7 @@ class _Kernel(CodeKernels, ReductionKernels):
 
     def _gradients(self, z, dy):
         p, types, result = self.p, dict(self.formula.array_types), self.formula.result
-        if isinstance(self.activation, TracedActivation):
+        if isinstance(self.activation, TracedActivation) or self.activation in FROM_OUTPUT.values():
             values = self._parameters(
                 p, lambda n: self._view(getattr(p, n), types[n], in_vectors=False)
             )
