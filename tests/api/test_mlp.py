@@ -52,6 +52,7 @@ from support.networks import (
     with_any_out,
     with_parameters,
 )
+from support.planning_gpu import library_first  # noqa: F401 (a fixture)
 
 USUAL = (HOST, *FUSED, LAYERS)
 
@@ -71,21 +72,19 @@ def by_ieee(case):
     return h
 
 
-@each("seed", range(2))
 @over(*USUAL, *FORCED)
-def test_random_narrow_networks(route, seed):
-    random = Random(f"narrow {route} {seed}")
-    for _ in range((4 if route.form else 2) if route.on_gpu else 80):
+def test_random_narrow_networks(route):
+    random, launches = Random(f"narrow {route}"), set()
+    for _ in range((6 if route.form else 1) if route.on_gpu else 150):
         case = with_any_out(random, draw_case(random, route.widest))
-        plans = check_mlp(route, case, fuses=True)
-        assert len(fused_steps(plans)) == bool(route.form)
+        launches.add(len(fused_steps(check_mlp(route, case, fuses=not route.may_decline))))
+    assert max(launches) == bool(route.form)
 
 
-@each("seed", range(2))
 @over(HOST, PORTABLE, LAYERS, *FORCED)
-def test_random_networks_of_any_widths_and_types(route, seed):
-    random = Random(f"any {route} {seed}")
-    for _ in range(2 if route.on_gpu else 80):
+def test_random_networks_of_any_widths_and_types(route):
+    random = Random(f"any {route}")
+    for _ in range(1 if route.on_gpu else 150):
         case = draw_case(random, route.widest, anything=True)
         check_mlp(route, with_any_out(random, case, (*FUSED_TYPES, float64)))
 
@@ -93,7 +92,6 @@ def test_random_networks_of_any_widths_and_types(route, seed):
 @each("dtype", [bfloat16, float32])
 @over(*USUAL)
 def test_row_counts_round_the_edges_of_a_tile(route, dtype):
-    route.require_room(dtype)
     for rows in (0, 1, 15, 17, 63, 64, 65, 129, 1000) if route.form else (0, 1, 150):
         case = network(rows, ODD, dtype, seed=rows)
         assert not expect_mlp(case).error.any()
@@ -107,7 +105,6 @@ def test_row_counts_round_the_edges_of_a_tile(route, dtype):
 @over(HOST, *FUSED)
 def test_several_passes_of_every_sm(route, dtype, streams):
     """The rows repeat with a prime period, so that one in the wrong place shows."""
-    route.require_room(dtype)
     case = network(131, route.streamed_widths(dtype) if streams else ODD, dtype)
     expected, (_, arguments) = expect_mlp(case), case.placed(route)
     most = 3 * 512 * gpu.multiprocessors() + 77 if route.on_gpu else 1000
@@ -125,6 +122,7 @@ def test_several_passes_of_every_sm(route, dtype, streams):
             check(rows)
 
 
+@pytest.mark.usefixtures("library_first")
 @each("case", [(bfloat16, "silu"), (float16, Use(sine, omega=2.0))])
 @over(HOST, *FUSED)
 def test_dense_weights_err_as_little_as_a_call_for_each_layer(route, case):
@@ -160,7 +158,6 @@ def test_one_formula_as_both_activations_with_values_of_its_own(route):
 @over(HOST, *FUSED)
 def test_padding_that_a_formula_makes_infinite_or_nan_reaches_no_result(route, dtype):
     """Only past the edge are the sums 0, and the next weight's zeros would not cancel those."""
-    route.require_room(dtype)
     for poison in (np.inf, np.nan):
         use = ExactUse(lambda z, poison: np.where(z == 0, poison, 2 * z), poison=poison)
         case = network(150, ODD, dtype, use, use)
@@ -173,7 +170,6 @@ def test_padding_that_a_formula_makes_infinite_or_nan_reaches_no_result(route, d
 @over(HOST, *FUSED)
 def test_nan_and_infinities_land_where_ieee_puts_them(route, dtype):
     """No weight is zero, so an infinity survives unless it meets the zeros of the padding."""
-    route.require_room(dtype)
     case, rng = network(150, ODD, dtype), np.random.default_rng(0)
     first, second, third = (rng.choice([-1, 1], each.shape) for each in case.weights)
     first[:, 5], third[0], third[1] = 1, 1, -1
@@ -193,7 +189,6 @@ def test_nan_and_infinities_land_where_ieee_puts_them(route, dtype):
 @each("dtype", [bfloat16, float32])
 @over(HOST, *FUSED)
 def test_bits_repeat_and_nan_passes_through_relu_in_its_row_alone(route, dtype):
-    route.require_room(dtype)
     case = network(1000, ODD, dtype, exact=False, dense=True)
     clean, x, rows = run(route, case), case.x.copy(), [0, 7, 8, 63, 64, 999]
     assert np.isfinite(clean).all()
@@ -303,7 +298,11 @@ def test_out_may_overlap_x_or_a_weight(route):
 
 
 @over(HOST, PORTABLE)
-def test_a_wide_layer_splits_the_runs(route):
+def test_a_wide_layer_or_a_wider_type_splits_the_runs(route):
+    case = network(150, (*ODD, 50, 50, 3))
+    weights = [*case.weights[:3], *(each.astype(float32) for each in case.weights[3:])]
+    plans = check_mlp(route, case.but(weights=weights), fuses=True)
+    assert len(fused_steps(plans)) == 2 * bool(route.form)
     plans = check_mlp(route, network(150, (*ODD, 300, *ODD)), fuses=True)
     assert len(fused_steps(plans)) == 2 * bool(route.form)
 

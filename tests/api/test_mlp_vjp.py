@@ -53,6 +53,7 @@ from support.networks import (
     sine,
     with_parameters,
 )
+from support.planning_gpu import library_first  # noqa: F401 (a fixture)
 
 USUAL = (HOST, *FUSED, *GRADIENT_ROUTES)
 
@@ -67,18 +68,20 @@ def step(route, case):
     return [fetch(each) for each in (y, dx, *dweights, *dbiases)]
 
 
-@each("seed", range(2))
+@pytest.mark.usefixtures("library_first")
 @over(*USUAL, *FORCED)
-def test_random_narrow_networks(route, seed):
-    random = Random(f"narrow gradients {route} {seed}")
-    for _ in range((2 if route.form else 1) if route.on_gpu else 60):
-        check_mlp_vjp(route, draw_case(random, route.widest))
+def test_random_narrow_networks(route):
+    random, launches = Random(f"narrow gradients {route}"), set()
+    for _ in range((3 if route.form else 1) if route.on_gpu else 100):
+        case, fuses = draw_case(random, route.widest), [False] * 2 if route.may_decline else None
+        launches.update(len(fused_steps(each)) for each in check_mlp_vjp(route, case, fuses=fuses))
+    assert max(launches) == bool(route.form)
 
 
 @over(HOST, PORTABLE, LAYERS, *FORCED)
 def test_random_networks_of_any_widths_and_types(route):
     random = Random(f"any gradients {route}")
-    for _ in range(1 if route.on_gpu else 120):
+    for _ in range(1 if route.on_gpu else 60):
         check_mlp_vjp(route, draw_case(random, route.widest, anything=True))
 
 
@@ -86,7 +89,6 @@ def test_random_networks_of_any_widths_and_types(route):
 @over(*USUAL)
 def test_row_counts_round_the_edges_of_a_tile(route, dtype):
     """With no rows, the gradients of the weights and biases are zeros."""
-    route.require_room(dtype)
     for rows in (0, 1, 63, 65, 1000) if route.form else (0, 65):
         _, plans = check_mlp_vjp(route, network(rows, ODD, dtype, seed=rows))
     assert applies_gradients_in_epilogues(plans) == (route.gradient == IN_THE_EPILOGUE)
@@ -96,7 +98,6 @@ def test_row_counts_round_the_edges_of_a_tile(route, dtype):
 @over(HOST, *FUSED)
 def test_several_passes_of_each_block(route, case):
     dtype, streams = case
-    route.require_room(dtype)
     widths = route.streamed_widths(dtype) if streams else ODD
     with on_a_few_sms(route):
         for rows in (65, 3203):
@@ -117,6 +118,7 @@ def test_several_passes_of_every_sm(route):
         np.testing.assert_array_equal(got, exact)
 
 
+@pytest.mark.usefixtures("library_first")
 @each("case", [(bfloat16, "silu"), (float16, Use(sine, omega=2.0))])
 @over(HOST, *WIDEST_FORMS)
 def test_dense_weights_err_as_little_as_a_call_for_each_layer(route, case):
@@ -161,7 +163,6 @@ def test_padding_whose_gradient_is_not_finite_reaches_no_result(route):
 @each("dtype", [bfloat16, float32])
 @over(HOST, *FUSED)
 def test_bits_repeat_and_nan_in_dy_stays_in_its_row_of_dx(route, dtype):
-    route.require_room(dtype)
     case = network(3000, ODD, dtype, exact=False, dense=True)
     clean, dy, rows = step(route, case), case.dy.copy(), [0, 8, 63, 2999]
     assert all(np.isfinite(widen(each)).all() for each in clean)

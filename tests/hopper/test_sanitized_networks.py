@@ -17,7 +17,6 @@ pytestmark = pytest.mark.gpu
 @each("dtype", [bfloat16, float32])
 @over(*FUSED)
 def test_a_network_stays_inside_its_arrays(route, dtype, streams):
-    route.require_room(dtype)
     case, put = (
         network(777, route.streamed_widths(dtype) if streams else ODD, dtype),
         gpu.cupy.asarray,

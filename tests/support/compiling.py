@@ -17,8 +17,8 @@ def copy_kernel(dtype=float16):
     return plan_linear(64, 64, 64, dtype, arrays={"x": stepped}).steps[0].kernel
 
 
-def log_of(kernel, edit=lambda source: source):
-    """Compile for Hopper, and return the log."""
+def log_of(kernel, edit=lambda source: source, target=HOPPER):
+    """Compile for a GPU, and return the log."""
     logs, output = [], compiler._output
 
     class Edited(Kernel):
@@ -33,7 +33,7 @@ def log_of(kernel, edit=lambda source: source):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "--ptxas-options=-v"))
         patch.setattr(compiler, "_output", with_log)
-        compiler.compile_kernel(Edited(**vars(kernel)), HOPPER.capability)
+        compiler.compile_kernel(Edited(**vars(kernel)), target.capability)
     assert "bytes stack frame" in logs[0]
     return logs[0]
 

@@ -2,23 +2,29 @@
 
 import contextlib
 import dataclasses
+import itertools
 from unittest import mock
 
 import pytest
 
 import fuselt
+from fuselt._api.bindings import binding_of
 from fuselt._backends.network import NetworkConfig
 from fuselt._backends.network.shape import FORMS
 from fuselt._dispatch.cache import forget_plans
+from fuselt._operations.network import Mlp
+from fuselt._operations.network_training import MlpBackward, MlpForward
+from fuselt._operations.training import BiasForm
 from fuselt._plan.builder import Builder
 from fuselt._plan.steps import KernelStep
 from fuselt._planner.network import BY_LAYERS
-from fuselt._problem.gradients import Gradient
+from fuselt._problem.activations import IDENTITY
+from fuselt._problem.gradients import SAVED_OPERAND, Gradient
 from support import gpu
 from support.backends import Backend
 from support.data import float32
 from support.networks import FUSED_TYPES, is_gated
-from support.planning import preferring
+from support.planning import Script, array, plan_call, preferring
 
 IN_THE_EPILOGUE, IN_A_PASS = "gradient in the epilogue", "gradient in a pass"
 ROW_BYTES = 512  # of the widest layer that the kernel takes
@@ -56,20 +62,18 @@ class Route(Backend):
         choice = {"network": NetworkConfig(self.form)} if self.form else {BY_LAYERS: None}
         return choice | ({self.gradient: None} if self.gradient else {})
 
-    def widest(self, dtype):
-        """Return the widest layer that the form has the registers for."""
-        if self.form and FORMS[self.form].warp_rows > 16:
-            return 128 if dtype.itemsize == 2 else 32
-        return ROW_BYTES // dtype.itemsize
+    @property
+    def may_decline(self):
+        """A form with taller tiles takes only the networks that it has the registers for."""
+        return bool(self.form) and FORMS[self.form].warp_rows > 16
 
-    def require_room(self, dtype):
-        """Skip a test of the usual widths, if the form is only for narrower layers."""
-        if self.widest(dtype) < 64:
-            pytest.skip(f"{self.form} takes only narrower layers in {dtype}")
+    def widest(self, dtype):
+        """Return the widest layer to draw."""
+        return ROW_BYTES // dtype.itemsize // (4 if self.may_decline else 1)
 
     def streamed_widths(self, dtype):
         """Return widths whose weights no GPU's shared memory holds."""
-        width = self.widest(dtype) - 8
+        width = ROW_BYTES // dtype.itemsize // (2 if self.may_decline else 1) - 8
         layer_bytes = width * width * (2 if dtype.itemsize == 2 else 6)
         return (39, *[width] * (MOST_SHARED_BYTES // layer_bytes + 2), 3)
 
@@ -84,7 +88,7 @@ class Route(Backend):
             return False
         last = len(case.weights[-1]) if backward else case.dy.shape[-1]
         widths = [*(weight.shape[1] for weight in case.weights), last]
-        return 0 < min(widths) <= max(widths) <= self.widest(dtype)
+        return 0 < min(widths) <= max(widths) <= ROW_BYTES // dtype.itemsize
 
     @contextlib.contextmanager
     def forced(self):
@@ -115,6 +119,8 @@ class Route(Backend):
         fused = fused_steps(plans)
         forms = {(constant(step, "USES_WGMMA"), constant(step, "WARP_ROWS")) for step in fused}
         assert forms <= {FORMS[self.form][:2]} if self.form else not fused
+        if self.may_decline and fuses and not fused:
+            pytest.skip(f"{self.form} does not have the registers for this network")
         assert fused or not (self.form and fuses), f"nothing is fused: {[p.reasons for p in plans]}"
         if self.name not in ("host", "auto"):
             assert {step.backend for plan in plans for step in plan.products} <= {self.name}
@@ -125,6 +131,27 @@ class Route(Backend):
 def applies_gradients_in_epilogues(plans):
     formulas = (step.kernel.formula for step in kernel_steps(plans))
     return any(each and isinstance(each.activation, Gradient) for each in formulas)
+
+
+def plan_mlp(rows, widths, dtype, activation, work, target):
+    """Plan a network with biases. `work`: "inference", "saving", "backward" or "backward to x"."""
+    depth, function = len(widths) - 1, binding_of(activation).activation
+    fields, arrays, biases = (
+        (depth, function, IDENTITY),
+        {"x": array(rows, widths[0], dtype=dtype)},
+        {},
+    )
+    for layer, (k, n) in enumerate(itertools.pairwise(widths)):
+        arrays[f"weights[{layer}]"] = array(n, k, dtype=dtype)
+        biases[f"biases[{layer}]"] = array(n, dtype=dtype)
+    if not work.startswith("backward"):
+        operation = (Mlp if work == "inference" else MlpForward)(*fields)
+        return plan_call(operation, arrays | biases, Script(target=target))
+    shape, of_saved = MlpForward(*fields).check(arrays)[SAVED_OPERAND]
+    arrays[SAVED_OPERAND] = array(*shape, dtype=of_saved)
+    arrays["dy"] = array(rows, widths[-1], dtype=dtype)
+    needs = work == "backward to x", (True,) * depth, (BiasForm(1, dtype),) * depth
+    return plan_call(MlpBackward(*fields, *needs), arrays, Script(target=target))
 
 
 HOST = Route("host")

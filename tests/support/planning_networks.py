@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from fuselt._backends.network.shape import CHUNK
-from fuselt._jit.arguments import Matrix
+from fuselt._jit.arguments import Matrix, flattened
 from fuselt._jit.kernel import cuda_type
 from support.arrays import FILLER
 from support.data import REAL, float32, widen
@@ -16,6 +16,7 @@ from support.planning import address_of
 
 _VALUES = {"true": True, "false": False}
 _VALUES |= {cuda_type(dtype): dtype for dtype in map(np.dtype, (*REAL, bool, *"bBhHiIlL"))}
+_MOST_WORDS = 512  # in the 4 KiB of a kernel's parameters
 _WRITTEN = ("out", "saved_z")
 
 
@@ -122,6 +123,8 @@ class NetworkKernels:
         p, k, rows, scopes = self.p, self.k, self.extent.rows, dict(self.step.kernel.scopes)
         segments = segments_of(self.step.kernel)
         self._require_room(segments)
+        words = len([*flattened(self.step.arguments)])
+        assert words <= _MOST_WORDS, "the arguments do not fit a launch"
         assert rows > 0
         assert [s.IS_LAST for s in segments] == [False] * len(p.hidden) + [True]
         assert len(p.saved) == len(segments) or not k.READS_SAVED

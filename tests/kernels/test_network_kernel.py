@@ -1,0 +1,74 @@
+"""The network kernel compiles for each generation, and the usual networks with no spills."""
+
+import pytest
+
+from fuselt._backends.network import NetworkConfig
+from fuselt._backends.network.shape import FORMS
+from fuselt._jit import compiler
+from support import bfloat16, each, float16, float32
+from support.compiling import complaints, log_of
+from support.network_routes import constant, fused_steps, plan_mlp
+from support.planning import GPUS, preferring
+
+ROWS = 786_432
+SIX = [(64, width, 16, name) for width in (64, 128, 256) for name in ("relu", "silu")]
+ODD_SIX = [
+    (3, 50, 1, "relu"),
+    (39, 50, 2, "silu"),
+    (63, 100, 3, "relu"),
+    (3, 100, 4, "silu"),
+    (39, 200, 4, "relu"),
+    (63, 200, 1, "silu"),
+]
+TRAINING = ("saving", "backward")
+ON_HOPPER = [
+    *((float16, "inference", *row) for row in (*SIX, *ODD_SIX)),
+    *((bfloat16, work, *row) for work in TRAINING for row in SIX),
+    *((float32, work, *row) for work in ("inference", *TRAINING) for row in SIX[:4]),
+]
+# Elsewhere only those that need the most registers, since each takes some seconds to compile.
+ELSEWHERE = [case for case in ON_HOPPER if case[-1] == "silu" and case[3] >= 128]
+
+
+def step_of(gpu, dtype, work, inputs, width, outputs, activation, config=None):
+    """Return the launch for four hidden layers, by default in the form that the GPU would take."""
+    with preferring({"network": config}):
+        plan = plan_mlp(ROWS, (inputs, *[width] * 4, outputs), dtype, activation, work, GPUS[gpu])
+    steps = fused_steps([plan])
+    assert steps, "the network is not fused"
+    return steps[0]
+
+
+def assert_no_spills(gpu, case):
+    step = step_of(gpu, *case)
+    found = complaints(log_of(step.kernel, target=GPUS[gpu]))
+    assert not found, f"{found} in {constant(step, 'THREADS')} threads: {step.summary}"
+
+
+@each("case", ON_HOPPER)
+def test_no_spills_on_hopper(case):
+    assert_no_spills("H100", case)
+
+
+@pytest.mark.slow
+@each("case", ELSEWHERE)
+@each("gpu", ["A100", "3090"])
+def test_no_spills_on_other_gpus(gpu, case):
+    assert_no_spills(gpu, case)
+
+
+@each("work", ["saving", "backward to x"])
+@each(
+    "setting",
+    [
+        (gpu, name)
+        for gpu in ("A100", "3090", "H100")
+        for name, form in FORMS.items()
+        if gpu == "H100" or not form.uses_wgmma
+    ],
+)
+def test_each_form_compiles_for_each_generation(setting, work):
+    gpu, form = setting
+    step = step_of(gpu, bfloat16, work, 3, 20, 1, "relu", NetworkConfig(form))
+    assert (constant(step, "USES_WGMMA"), constant(step, "WARP_ROWS")) == FORMS[form][:2]
+    assert compiler.compile_kernel(step.kernel, GPUS[gpu].capability).startswith(b"\x7fELF")
