@@ -3,6 +3,7 @@
 They use few activations and one half type, since each other one would compile every kernel again.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from random import Random
@@ -13,6 +14,7 @@ from benchmarks import calls
 from benchmarks.calibration.samples import Sample
 
 MOST_PRODUCTS, MOST_BYTES = 1 << 36, 1 << 28
+NETWORKS = 48
 FP8 = "float8_e4m3fn"
 WEIGHTS = [
     *[{"format": "int4", "block": [1, 128], "quantizes_x": False}] * 4,
@@ -146,14 +148,46 @@ def attention(random: Random) -> Sample:
     return Sample("any attention", "float16", {"a": a, "b": b}, None, {})
 
 
-def reduction(random: Random) -> Sample:
-    m, n = _size(random, 256, 1 << 18), _size(random, 64, 1 << 15, 64)
-    k = _size(random, 3, 2048, random.choice([1, 8, 8]))
-    dtype, extra = random.choice(["float16", "float32", "float32", "float64"]), {}
-    if dtype == "float32" and random.random() < 0.4:
+def _points(random: Random, kind: str, activation: str | None, **extra: object) -> Sample:
+    """Return a product of two sets of points, whose rows are reduced."""
+    m, n = _size(random, random.choice([1, 256, 256]), 1 << 18), _size(random, 64, 1 << 19, 64)
+    k = random.choice([_size(random, 2, 16), *[_size(random, 8, 2048, 8)] * 2])
+    dtype = random.choice(["float16", "float32", "float32", "float64"])
+    if dtype == "float32" and random.random() < 0.15:
         extra["fp32_precision"] = "tf32"
-    operands = {"a": _dense(m, k), "b": _transposed(k, n)}
-    return Sample("reductions", dtype, operands, None, {"reduction": "argmin", **extra})
+    k = k if dtype != "float16" else max(8, k - k % 8)
+    return Sample(kind, dtype, {"a": _dense(m, k), "b": _transposed(k, n)}, activation, extra)
+
+
+def reduction(random: Random) -> Sample:
+    activation, name = random.choice([(None, "argmin"), ("sigmoid", "sum")])
+    return _points(random, "reductions", activation, reduction=name)
+
+
+def search(random: Random) -> Sample:
+    sample = _points(random, "searches", None)
+    k = random.choice([_size(random, 1, 16), _size(random, 10, 64), _size(random, 33, 4000)])
+    return sample._replace(extra={**sample.extra, "k": min(k, sample.operands["b"][0][1])})
+
+
+def chain(random: Random) -> Sample:
+    sample = _points(random, "chains", "sigmoid")
+    v = _dense(sample.operands["b"][0][1], random.choice([1, 16, 16, 32, 128]))
+    return sample._replace(operands={**sample.operands, "v": v})
+
+
+def network(random: Random) -> Sample:
+    """Return one of a few networks, since each has kernels of its own, on any number of rows."""
+    design = Random(random.randrange(NETWORKS))
+    dtype = design.choice(["float16", "float32"])
+    width = _size(design, 24, 256 if dtype == "float16" else 128, design.choice([2, 16, 32]))
+    ends = [design.choice([_size(design, 1, 64), _size(design, 16, 128, 16)]) for _ in "io"]
+    widths = [ends[0], *[width] * design.randint(1, 6), ends[1]]
+    operands = {"x": _dense(_size(random, 8, 1 << 20), widths[0])}
+    for layer, (k, n) in enumerate(itertools.pairwise(widths)):
+        operands |= {f"weights[{layer}]": _dense(n, k), f"biases[{layer}]": _dense(n)}
+    extra = design.choice([{}, {}, {"saves": True}, {"backward": True}])
+    return Sample("networks", dtype, operands, design.choice(["relu", "silu", "tanh"]), extra)
 
 
 def quantized_layer(random: Random) -> Sample:
@@ -181,6 +215,8 @@ SHARES: dict[Callable[[Random], Sample], int] = {
 def _is_moderate(sample: Sample) -> bool:
     (shape, _), (other, _), *_ = sample.operands.values()
     products = math.prod(shape) * other[0 if "x" in sample.operands else -1]
+    if sample.is_reduced:  # the epilogue counts too, and a search needs long rows to settle
+        products *= (1 + 64 / shape[-1]) / 4
     slowdown = np.dtype(sample.dtype).itemsize ** 2 // 4
     fits = all(view.max_bytes <= MOST_BYTES for view in sample.views.values())
     return fits and products * slowdown <= MOST_PRODUCTS
@@ -191,7 +227,8 @@ def generate(count: int, seed: int) -> Iterator[Sample]:
     for call in calls.generate(count // 3, seed):
         yield from from_call(call)
     random = Random(seed)
-    for maker in random.choices(list(SHARES), list(SHARES.values()), k=2 * count // 3):
+    makers = random.choices(list(SHARES), list(SHARES.values()), k=2 * count // 3)
+    for maker in [*makers, *[search, chain, network, network] * (count // 36)]:
         while not _is_moderate(sample := maker(random)):
             pass
         yield sample

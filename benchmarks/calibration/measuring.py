@@ -39,8 +39,13 @@ class Bench:
 
     def __init__(self, device: Device):
         self.device, self.stream = device, cupy.cuda.Stream(non_blocking=True)
-        values = np.random.default_rng(0).normal(scale=0.125, size=1 << 20).astype(np.float16)
-        self.inputs = cupy.tile(cupy.asarray(values), INPUT_BYTES // values.nbytes)
+        # The values must not repeat, or a search would find all of its best in the first period.
+        self.inputs, generator = (
+            cupy.empty(INPUT_BYTES // 2, np.float16),
+            cupy.random.default_rng(0),
+        )
+        for part in self.inputs.reshape(64, -1):
+            part[...] = generator.standard_normal(len(part), np.float32) / 8
         self.outputs, self.scratch = cupy.cuda.alloc(OUTPUT_BYTES), cupy.cuda.alloc(SCRATCH_BYTES)
         cupy.cuda.Device().synchronize()
 
@@ -54,7 +59,7 @@ class Bench:
         views, operation = planner.views, planner.operation
         variables: dict[str, Any] = {name: float("imag" not in name) for name in operation.scalars}
         sizes = {n: round_up(sum(v.max_spans) + v.dtype.itemsize, 1024) for n, v in views.items()}
-        weight = "weight" if "weight" in views else "b"
+        weight = next(name for name in ("weight", "b", "weights[0]") if name in views)
         rotated = [name for name in views if name.startswith(weight) and name != "bias"]
         tops = {False: self.inputs.data.ptr, True: self.outputs.ptr}
         for name in sorted(views, key=rotated.__contains__):

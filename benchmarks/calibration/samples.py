@@ -12,14 +12,18 @@ from fuselt._dtypes import FLOAT32, INT4, UINT8, storage
 from fuselt._operations.base import Operation
 from fuselt._operations.linear import Layer
 from fuselt._operations.matmul import Matmul
+from fuselt._operations.network import Mlp
+from fuselt._operations.network_training import MlpBackward, MlpForward
 from fuselt._operations.quantized_linear import QuantizedLayer
-from fuselt._operations.reduction import MatmulReduce
-from fuselt._operations.training import Forward
+from fuselt._operations.reduction import MatmulChain, MatmulReduce, MatmulTopk
+from fuselt._operations.training import BiasForm, Forward
 from fuselt._plan.builder import Builder, Choice, Context, DryRun, Gpu, OverBudgetError
 from fuselt._plan.chooser import price_of
 from fuselt._plan.steps import Plan
 from fuselt._plan.target import Target
-from fuselt._problem.activations import parse_activation
+from fuselt._planner.network import BY_LAYERS
+from fuselt._planner.routes import UNFUSED
+from fuselt._problem.activations import IDENTITY, Activation, parse_activation
 from fuselt._problem.quantized import Scheme
 from fuselt._problem.views import View, dense_strides
 
@@ -27,6 +31,7 @@ from fuselt._problem.views import View, dense_strides
 # random one. Its next few are timed if they look close. Both limits multiply the best estimate.
 HOPELESS, CLOSE = 2.5, 1.3
 MOST_CONFIGS, RANDOM_SHARE = 10, 0.3
+ON_CUBLAS = dict.fromkeys(("cublaslt", "gradient in a pass"))
 
 
 class Described(NamedTuple):
@@ -38,8 +43,8 @@ class Described(NamedTuple):
 class Sample(NamedTuple):
     """`operands` has each array's shape, and its strides in elements or None if it is dense.
 
-    `extra` may have a "reduction", an "fp32_precision", "saves" for the forward pass of training,
-    or the "format", "block" and "quantizes_x" of a quantised weight.
+    `extra` may have a "reduction", the "k" of a search, an "fp32_precision", "saves" or "backward"
+    for the passes of training, or the "format", "block" and "quantizes_x" of a quantised weight.
     """
 
     kind: str
@@ -64,8 +69,26 @@ class Sample(NamedTuple):
         return Scheme(np.dtype(self.extra["format"]), block and tuple(block))
 
     @property
+    def is_reduced(self) -> bool:
+        return "v" in self.operands or not self.extra.keys().isdisjoint(("reduction", "k"))
+
+    @property
+    def depth(self) -> int:
+        """The layers of a network, or 0 for any other call."""
+        return sum(name.startswith("weights") for name in self.operands)
+
+    def _network(self, activation: Activation) -> Operation:
+        fields = self.depth, activation, IDENTITY
+        if "backward" not in self.extra:
+            return (MlpForward if "saves" in self.extra else Mlp)(*fields)
+        biases = (BiasForm(1, np.dtype(self.dtype)),) * self.depth
+        return MlpBackward(*fields, True, (False,) * self.depth, biases)
+
+    @property
     def operation(self) -> Operation:
         activation = parse_activation(self.activation)[0]
+        if self.depth:
+            return self._network(activation)
         if self.scheme:
             quantizes_x = self.extra["quantizes_x"]
             return QuantizedLayer(activation, None, False, None, None, self.scheme, quantizes_x)
@@ -73,10 +96,12 @@ class Sample(NamedTuple):
             return Forward(activation)
         if "x" in self.operands:
             return Layer(activation, None, False)
+        fields = activation, None, True, False, False, False, False
         if "reduction" in self.extra:
-            flags = True, False, False, False, False
-            return MatmulReduce(activation, None, *flags, self.extra["reduction"])
-        return Matmul(activation, None, True, False, False, False)
+            return MatmulReduce(*fields, self.extra["reduction"])
+        if "k" in self.extra:
+            return MatmulTopk(*fields, self.extra["k"], False)
+        return (MatmulChain if "v" in self.operands else Matmul)(*fields)
 
     @property
     def views(self) -> dict[str, View]:
@@ -93,6 +118,10 @@ class Sample(NamedTuple):
             views["weight_scale"] = _view("weight_scale", FLOAT32, scales)
             if scheme.format == INT4:
                 views["weight_zero_point"] = _view("weight_zero_point", UINT8, scales)
+        if "backward" in self.extra:
+            forward = self._replace(extra={"saves": True}).views
+            views = {name: view for name, view in views.items() if not name.startswith("biases")}
+            views |= {"dy": forward["out"]._replace(buffer="dy"), "saved": forward["saved"]}
         results = self.operation.check(views)
         return views | {name: _view(name, dtype, shape) for name, (shape, dtype) in results.items()}
 
@@ -109,6 +138,7 @@ class Planner:
         options = fuselt.Options(fp32_precision=sample.extra.get("fp32_precision", "ieee"))
         self.context = Context(gpu, options, BACKENDS)
         self.operation, self.views = sample.operation, sample.views
+        self.has_many_products = sample.is_reduced or sample.depth > 0
 
     def plan(self, choice: Choice) -> Plan:
         builder = Builder(self.context, choice=choice)
@@ -134,7 +164,12 @@ class Planner:
         # cuBLASLt is always timed, since the first calibration of a GPU knows nothing of it.
         if price_of(self.context.target, dry_run) > limit * best and "cublaslt" not in choice:
             return
-        if not dry_run.forks:
+        # A choice cannot give each of a plan's products a config of its own, so they all get
+        # cuBLASLt's.
+        if self.has_many_products and choice.keys() & {UNFUSED, BY_LAYERS}:
+            yield {**choice, **ON_CUBLAS}
+            return
+        if not dry_run.forks or (self.has_many_products and "network" in choice):
             yield choice
             return
         for route in dry_run.forks[0]:

@@ -34,6 +34,9 @@ class Use:
         self.function, self.gated, self.values = function, gated, values
         self.arrays = {n: each for n, each in values.items() if isinstance(each, np.ndarray)}
 
+    def __repr__(self):
+        return getattr(self.function, "__name__", "formula")
+
     def bound(self, arrays):
         """Return the activation, with its arrays taken from `arrays`."""
         formula = fuselt.activation(self.function, gated=self.gated)

@@ -117,11 +117,13 @@ class MmaChain {
   template <class Values>
   __forceinline__ void redo_non_finite(const Arguments& p, const Span& span, int offset,
                                        const Values& values, Sums& sums) const {
+    auto flat = bit_cast<Vector<float, ROWS * SUMS>>(sums);
+    if (__builtin_expect(!__any_sync(~0u, may_be_non_finite(flat.at)), true)) return;
     bool is_due = false;  // a total that is already NaN cannot change
 #pragma unroll
     for (int i = 0; i < ROWS * SUMS; ++i)
       is_due |= !isfinite(sums[i / SUMS][i % SUMS]) & !isnan(totals[i / SUMS][i % SUMS]);
-    if (__builtin_expect(!__any_sync(~0u, is_due), true)) return;
+    if (!__any_sync(~0u, is_due)) return;
     Sums exact = {};
 #pragma unroll 1
     for (int k = 0; k < min(4 * Places::COLUMNS, span.columns - offset); ++k) {

@@ -36,11 +36,15 @@ __forceinline__ float approximate_exp2(float z) {
   return power;
 }
 
+// Divide by a number that is at least 1. In float32 this is within 1.5 ulp. IEEE division would
+// have a branch, which stops the compiler from interleaving the elements.
 template <class T>
 __forceinline__ T quick_divide(T top, T bottom) {
-  if constexpr (is_approximate<T>) {
+  if constexpr (same<T, float>) {
     float reciprocal;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(bottom));
+    if constexpr (is_approximate<T>)
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(bottom));
+    else asm("rcp.approx.f32 %0, %1;" : "=f"(reciprocal) : "f"(bottom));
     return top * reciprocal;
   } else {
     return top / bottom;

@@ -3,6 +3,9 @@
 // The lanes that share a row hold its sorted list in their registers. In random order, only about
 // k * ln(N / k) of a row's N values ever enter the list, so most of the time goes on finding that a
 // lane's best value does not. merge_runs.cu merges the spans' lists.
+//
+// A larger k takes several launches. Each admits only the entries that lose to the last one that
+// the launch before has found, which is in `p.ceiling`.
 
 #include "math.cuh"
 #include "ranking.cuh"
@@ -15,7 +18,7 @@ template <int LANES>
 class SortedList {
   static constexpr int SLOTS = CAPACITY / LANES;
   using Item = Entry<int>;
-  Item slots[SLOTS], last;  // every lane has a copy of the whole list's last entry
+  Item slots[SLOTS], last, ceiling;  // every lane has a copy of the last two
 
   static __forceinline__ int place() { return lane() % LANES; }
   static __forceinline__ int rank_of(int slot, int k) {
@@ -54,34 +57,45 @@ class SortedList {
   __forceinline__ u32 contenders(const Vector<Work, N>& elements) const {
     Work bound = value_of(last.key);
     auto contends = [&](Work x) { return SEEKS_MAX ? !(x < bound) : x <= bound; };
-    float bits = as_tree<0, N>(
-        [&](int i) { return float(contends(elements.at[N - 1 - i])); },
-        [](float high, float low, int places) { return fmaf(high, 1 << places, low); });
-    return bound == bound ? u32(bits) : (1 << N) - 1;
+    // Summing the bits with FMAs leaves the integer pipe to the comparisons. A float holds 24.
+    constexpr int LOW = N > 16 ? N / 2 : N;
+    auto bit = [&](int i) { return float(contends(elements.at[N - 1 - i])); };
+    auto join = [](float high, float low, int places) { return fmaf(high, 1 << places, low); };
+    u32 bits = as_tree<N - LOW, LOW>(bit, join);
+    if constexpr (LOW < N) bits |= u32(as_tree<0, N - LOW>(bit, join)) << LOW;
+    return bound == bound ? bits : ~0u >> 32 - N;
   }
 
  public:
-  __forceinline__ void start(int k) {
+  __forceinline__ void start(int k, Item limit) {
+    ceiling = limit;
 #pragma unroll
     for (int slot = 0; slot < SLOTS; ++slot)
       slots[slot] = rank_of(slot, k) < 0 ? Item::unbeatable() : Item::padding();
     last = k ? Item::padding() : Item::unbeatable();
   }
 
-  // `index_of(i)` is the index of element i, and increases with i.
-  template <int N, class IndexOf>
-  __forceinline__ void add(const Vector<Work, N>& elements, IndexOf index_of) {
-    static_assert(N <= 24, "`contenders` sums the bits in a float");
+  // Return false if none of the elements can enter the list. `first` is the first one's index.
+  template <int N>
+  __forceinline__ bool may_admit(const Vector<Work, N>& elements, int first) const {
     auto better = [](Work a, Work b, int) { return SEEKS_MAX ? at_least(a, b) : fmin(a, b); };
     Work best = as_tree<0, N>([&](int i) { return elements.at[i]; }, better);
-    u32 waiting = Item{key_of(best), index_of(0)}.beats(last) ? ~0u : 0;
+    return Item{key_of(best), first}.beats(last);
+  }
+
+  // `index_of(i)` is the index of element i, and increases with i.
+  template <int N, class IndexOf>
+  __forceinline__ void add(const Vector<Work, N>& elements, bool may_enter, IndexOf index_of) {
+    u32 waiting = may_enter ? ~0u : 0;
     // Taking from the two ends in turn finds the best of sorted elements early.
-    for (bool from_right = false; __any_sync(~0u, waiting); from_right = !from_right) {
+    bool from_right = false;
+    do {
       waiting &= contenders(elements);
       int i = from_right ? 31 - __clz(waiting) : __ffs(waiting) - 1;
-      offer(waiting ? Item{key_of(select(elements, i)), index_of(i)} : Item::padding());
-      waiting &= ~(1u << (i & 31));
-    }
+      Item item = {key_of(select(elements, i)), index_of(i)};
+      offer(waiting && ceiling.beats(item) ? item : Item::padding());
+      waiting &= ~(1u << (i & 31)), from_right = !from_right;
+    } while (__any_sync(~0u, waiting));
   }
 
   __forceinline__ void store(const Partials& to, const Row& row, const Span& span, int k) const {
@@ -96,28 +110,40 @@ class SortedList {
 
 template <class Places>
 class Reducer {
-  static constexpr int CHUNKS = (Places::COLUMNS + CHUNK_LIMIT - 1) / CHUNK_LIMIT;
+  static constexpr int CHUNKS = Places::COLUMNS > 32 ? 2 : 1;  // each with a bit for each element
   static constexpr int CHUNK = Places::COLUMNS / CHUNKS;
-  static_assert(CHUNK * CHUNKS == Places::COLUMNS);
   SortedList<Places::LANES> lists[Places::ROWS];
 
  public:
   __forceinline__ void start(const Arguments& p, const Span& span) {
 #pragma unroll
-    for (int i = 0; i < Places::ROWS; ++i) lists[i].start(Places::row(i) < span.rows ? p.kept : 0);
+    for (int i = 0; i < Places::ROWS; ++i) {
+      bool exists = Places::row(i) < span.rows;
+      auto ceiling = Entry<int>::unbeatable();
+      if (exists && p.ceiling.values.data) {
+        auto [key, index] = load_entry(p.ceiling, span.row(Places::row(i)), 0);
+        ceiling = {key, int(max(-1LL, min(index - span.left, i64(LARGEST<int>))))};
+      }
+      lists[i].start(exists ? p.kept : 0, ceiling);
+    }
   }
 
   // A value past the matrix's edge is the worst there is, and its index loses any tie.
   __forceinline__ void add(const Arguments&, const Span& span, int offset,
                            LaneValues<Places>& values) {
     fill_edge<Places>(span, offset, values, worst_value());
+    auto chunks = bit_cast<Vector<Vector<Work, CHUNK>, Places::ROWS * CHUNKS>>(values);
+    auto index_of = [&](int c, int j) { return offset + Places::column(c % CHUNKS * CHUNK + j); };
+    u32 own = 0;  // a bit for each chunk
 #pragma unroll
-    for (int i = 0; i < Places::ROWS; ++i) {
-      auto chunks = bit_cast<Vector<Vector<Work, CHUNK>, CHUNKS>>(values[i]);
+    for (int c = 0; c < Places::ROWS * CHUNKS; ++c)
+      own |= lists[c / CHUNKS].may_admit(chunks.at[c], index_of(c, 0)) << c;
+    u32 any = __reduce_or_sync(~0u, own);
+    if (!any) return;
 #pragma unroll
-      for (int c = 0; c < CHUNKS; ++c)
-        lists[i].add(chunks.at[c], [&](int j) { return offset + Places::column(c * CHUNK + j); });
-    }
+    for (int c = 0; c < Places::ROWS * CHUNKS; ++c)
+      if (any >> c & 1)
+        lists[c / CHUNKS].add(chunks.at[c], own >> c & 1, [&](int j) { return index_of(c, j); });
   }
 
   __forceinline__ void store(const Arguments& p, const Span& span) const {

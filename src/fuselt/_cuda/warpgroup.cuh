@@ -18,14 +18,6 @@ __forceinline__ u64 descriptor(u32 address, int instruction) {
   return low | EIGHT_ROWS << 32 | SWIZZLE_128_BYTES << 62;
 }
 
-// Return the descriptor of an unswizzled operand, `offset` bytes past `address`. Its core matrices
-// of 8 by 8 elements are NEXT_K bytes apart along K, and NEXT_ROWS bytes apart along M or N.
-template <int NEXT_K, int NEXT_ROWS>
-__forceinline__ u64 core_descriptor(u32 address, int offset) {
-  u32 low = ((address & 0x3FFFF) / 16 | NEXT_K / 16 << 16) + offset / 16;
-  return low | u64(NEXT_ROWS / 16) << 32;
-}
-
 // Order earlier accesses to accumulator and operand registers before the wgmma instructions that
 // follow.
 __forceinline__ void fence_for_products() {
@@ -59,4 +51,14 @@ template <class Sums>
 __forceinline__ void wait_for_sums(Sums& sums) {
   wait_for_products<0>();
   pin(sums);
+}
+
+// Two warpgroups can take turns on the tensor cores, so that one's epilogue overlaps the other's
+// products. Named barriers 1 and 2 order them, and `turn` counts the turns of both.
+__forceinline__ void wait_for_turn(int turn) {
+  asm volatile("bar.sync %0, 256;" ::"r"(1 + turn % 2) : "memory");
+}
+
+__forceinline__ void pass_turn_to(int turn) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(1 + turn % 2) : "memory");
 }

@@ -38,11 +38,22 @@ def _literal(number: float) -> str:
     return "Work(__longlong_as_double({}LL))".format(*struct.unpack("q", struct.pack("d", number)))
 
 
+def _doubled_term(node: Node, nodes: tuple[Node, ...]) -> int | None:
+    """Return the index of `x` if the node is `2 * x` or `x * 2`."""
+    pairs = (node.terms, node.terms[::-1]) if node.function == "multiply" else ()
+    return next((other for factor, other in pairs if nodes[factor].label == (2.0).hex()), None)
+
+
 def _text(node: Node, nodes: tuple[Node, ...]) -> str:
     """Return a node as a CUDA expression. The label of an input node is already valid CUDA."""
     if not node.terms:
         return node.label if node.function == INPUT else _literal(float.fromhex(node.label))
     terms = [f"t{term}" for term in node.terms]
+    # Doubling is exact, so fusing it with an addition changes no rounding. That saves every squared
+    # distance an instruction.
+    for place, term in enumerate(node.terms if node.function == "unfused_add" else ()):
+        if (doubled := _doubled_term(nodes[term], nodes)) is not None:
+            return f"multiply_add(Work(2), t{doubled}, {terms[1 - place]})"
     if node.function != "round_to_result":
         return FUNCTIONS[node.function].cuda.format(*terms)
     rounded = f"convert<Work>(convert<Result>({terms[0]}))"
@@ -116,6 +127,9 @@ class EpilogueFormula(NamedTuple):
                 f"template <OperandName NAME> constexpr bool {trait} = {bits} >> int(NAME) & 1;"
                 for trait, bits in traits.items()
             ),
+            f"constexpr int OPERANDS = {len(names)};",
+            "// The type to which the epilogue converts an operand.",
+            "template <OperandName NAME> using Taken = Choose<is_addend<NAME>, Result, Work>;",
         ]
 
     def source(self) -> str:

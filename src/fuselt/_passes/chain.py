@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fuselt._dtypes import FLOAT32, FLOAT64, HALVES, UINT8, accumulator, promote
+from fuselt._dtypes import FLOAT32, UINT8, accumulator
 from fuselt._jit.arguments import Extent, Matrix
 from fuselt._jit.kernel import Constant
 from fuselt._passes.groups import Groups, Partials
@@ -15,24 +15,11 @@ from fuselt._plan.kernels import MAX_GRID, THREADS, add_kernel
 from fuselt._plan.steps import LaunchShape
 from fuselt._plan.work import elementwise_work
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import ceil_div, ceil_power, round_up, strided_count, upper
+from fuselt._problem.sizes import ceil_div, round_up, strided_count, upper
 from fuselt._problem.views import View
 
 _WIDEST_TILE = 256  # a kernel reads the rows of `v` for a whole tile, even past the matrix's edge
 _FMA_VECTOR_BYTES, _MMA_VECTOR = 16, 4  # what one thread of pack_v.cu makes
-
-
-def slice_width(problem: Problem) -> int:
-    """Return how many columns of `v` one launch takes. Their sums must fit in registers."""
-    assert problem.v is not None
-    dtype = promote(problem.out.dtype, problem.v.dtype)
-    most = 64 if dtype in HALVES else 16 if dtype == FLOAT64 != problem.dtype else 32
-    return min(problem.t, most)
-
-
-def most_packed_row_bytes(problem: Problem) -> int:
-    """Return an upper bound on the size of one row of `v`, once it is packed."""
-    return FLOAT64.itemsize * ceil_power(slice_width(problem))
 
 
 def _packed(

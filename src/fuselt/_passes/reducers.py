@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from fuselt._dtypes import FLOAT32, FLOAT64, HALVES, DType, accumulator, promote
-from fuselt._passes.chain import chained_in_groups, slice_width
+from fuselt._passes.chain import chained_in_groups
 from fuselt._passes.groups import Groups
 from fuselt._passes.reduce import reduced_in_groups
 from fuselt._passes.select import selected_in_groups
@@ -19,7 +19,6 @@ from fuselt._plan.work import Counts
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, ceil_power
 
-_LIST_BYTES = 512  # of a row's values, in the longest sorted list that fits in registers
 _LEAST_LIST = 16
 _MOST_FMA_COLUMNS = 4  # of `v`. With more, the tensor cores repay their padding to 8
 # A lane adds up a span's terms one after another, so a wider span would lose accuracy.
@@ -30,10 +29,15 @@ _STARTING_COLUMNS, _STARTING_COLUMNS_PER_K = 64, 300
 _MOST_WAVES = 16  # after this many, the last wave's idle SMs hardly matter
 
 
-def reason_not_to_fuse(problem: Problem) -> str | None:
-    """Return why no reducer can take `problem`, or None."""
-    most = _LIST_BYTES // problem.out.dtype.itemsize
-    return f"keeps no more than the best {most}" if problem.indices and problem.t > most else None
+def slice_width(problem: Problem) -> int:
+    """Return how many of each row's results one launch makes. They must fit in registers."""
+    if problem.v is None:
+        most = 128 if problem.dtype in HALVES else 64
+        return ceil_div(problem.t, ceil_div(problem.t, most))
+    dtype = promote(problem.out.dtype, problem.v.dtype)
+    return min(
+        problem.t, 64 if dtype in HALVES else 16 if dtype == FLOAT64 != problem.dtype else 32
+    )
 
 
 class Reducer(NamedTuple):
@@ -49,12 +53,12 @@ class Reducer(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, lanes: int, *, splits_float32: bool) -> "Reducer":
         """Choose the reducer. Four lanes to a row means that they have the tensor cores' layout."""
-        dtype = problem.out.dtype
+        dtype, kept = problem.out.dtype, slice_width(problem)
         if problem.indices:
-            return cls("top-k", lanes, dtype, problem.t, max(_LEAST_LIST, ceil_power(problem.t)))
+            return cls("top-k", lanes, dtype, kept, max(_LEAST_LIST, ceil_power(kept)))
         if problem.v is None:
             return cls("one value", lanes, dtype)
-        dtype, kept = promote(dtype, problem.v.dtype), slice_width(problem)
+        dtype = promote(dtype, problem.v.dtype)
         pays = kept > _MOST_FMA_COLUMNS and (dtype == FLOAT64 or splits_float32)
         uses_mma = lanes == 4 and (dtype in HALVES or pays)
         least = 8 if uses_mma else _MOST_FMA_COLUMNS if kept > 1 else 1
@@ -64,7 +68,7 @@ class Reducer(NamedTuple):
         """Return how many registers each lane of a warp with that many rows holds throughout."""
         words, lane_rows = accumulator(self.dtype).itemsize // 4, warp_rows * self.lanes // 32
         if self.kind == "top-k":
-            return lane_rows * (self.capacity // self.lanes + 1) * (words + 1)
+            return lane_rows * (self.capacity // self.lanes + 2) * (words + 1)
         if self.kind == "chain":
             return lane_rows * self.capacity * words // (self.lanes if self.uses_mma else 1)
         return lane_rows * (words + 1)

@@ -17,14 +17,21 @@ from fuselt._plan.steps import LaunchShape
 from fuselt._plan.target import Target
 from fuselt._plan.work import Traffic, Work, activation_instructions
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import Size, ceil_div, ceil_power, floor_power, strided_count, upper
+from fuselt._problem.sizes import (
+    Size,
+    ceil_div,
+    ceil_power,
+    floor_power,
+    strided_count,
+    times,
+    upper,
+)
 from fuselt._problem.views import View
 
 ROUND = 1024  # select_rows.cu tests up to this many columns at a time
 _LONGEST_BUFFER = 8192  # of entries. A longer one would leave too few blocks on an SM
 _THREADS_PER_SM = 2048
 _LEAST_FAN, _MOST_FAN = 4, 32  # of the runs that one launch merges into one
-CHUNK_LIMIT = 16
 
 
 class Runs(NamedTuple):
@@ -111,6 +118,10 @@ def merge_runs(builder: Builder, problem: Problem, runs: Runs, out: Runs) -> Non
         merge_runs(builder, problem, merged, out)
 
 
+def _column_before(view: View) -> View:
+    return view.moved(times(view.strides[-1], -1))._replace(shape=(*view.shape[:-1], 1))
+
+
 @contextmanager
 def selected_in_groups(
     builder: Builder, problem: Problem, width: int, capacity: int
@@ -119,10 +130,16 @@ def selected_in_groups(
     runs = Runs.in_scratch(
         builder, problem, strided_count(problem.out.shape[-1], 0, width), problem.t
     )
-    constants = {**_order_of(problem), "CAPACITY": capacity, "CHUNK_LIMIT": CHUNK_LIMIT}
-    arguments = {"partials": runs.argument(width), "kept": problem.t}
+    constants = {**_order_of(problem), "CAPACITY": capacity}
+    result = Runs.of_result(problem)
+    values, indices = (_column_before(v) if problem.continues else None for v in result[:2])
+    arguments = {
+        "partials": runs.argument(width),
+        "kept": problem.t,
+        "ceiling": Partials.of(values, indices, 1),
+    }
     yield Groups(width, '#include "top_k.cuh"', constants, arguments)
-    merge_runs(builder, problem, runs, Runs.of_result(problem))
+    merge_runs(builder, problem, runs, result)
 
 
 def longest_buffer(target: Target, problem: Problem) -> int:

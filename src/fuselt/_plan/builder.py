@@ -2,9 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -171,6 +173,11 @@ class DryRun(NamedTuple):
     launches: list[tuple[Work, float]]  # each with the number of times that it runs
     forks: list[Sequence[Any]]  # the chooser's routes, wherever no choice had settled them
 
+    @property
+    def steps(self) -> float:
+        """Roughly how many launches there are."""
+        return sum(count for _, count in self.launches)
+
 
 @dataclass
 class Builder:
@@ -185,6 +192,8 @@ class Builder:
     warnings: set[str] = field(default_factory=set)
     is_provisional: bool = False
     forks: list[Sequence[Any]] = field(default_factory=list)  # as in `DryRun`
+    # How recent products were planned, each after all that its route depended on.
+    precedents: deque[tuple[object, Choice, Any]] = field(default_factory=partial(deque, maxlen=8))
     is_dry: bool = False  # steps are only counted, through `charge`
     _launches: list[tuple[Work, float]] = field(default_factory=list)
     _scratch_top: int = 0

@@ -41,6 +41,11 @@ def coefficients_for(capability: tuple[int, int]) -> Mapping[str, Coefficients] 
     return json.loads(path.read_bytes())["kernels"] if path.exists() else None
 
 
+def is_calibrated(target: Target) -> bool:
+    """Say whether the coefficients were fitted on a GPU like this one."""
+    return coefficients_for(target.capability) is not None
+
+
 def _total(counts: Counts, coefficients: Coefficients) -> Any:
     """Return the clocks of `counts`. A count that has no coefficient is already in clocks."""
     total = 0.0

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 from fuselt._errors import UnsupportedError
-from fuselt._plan.builder import Builder, Candidate, Config, DryRun, OverBudgetError
+from fuselt._plan.builder import MAX_STEPS, Builder, Candidate, Config, DryRun, OverBudgetError
 from fuselt._plan.compiling import cost_us
 from fuselt._plan.target import Target
 from fuselt._problem.sizes import StaticSizeNeededError
@@ -82,7 +82,7 @@ def _prices(builder: Builder, problem: _Problem, routes: Sequence[Route[_Problem
     for index, route in sorted(enumerate(routes), key=lambda pair: pair[1].least_us):
         if route.least_us > best:
             prices.append(_Price(route.least_us, index, None))
-        elif dry_run := _dry_run(builder, problem, route):
+        elif (dry_run := _dry_run(builder, problem, route)) and dry_run.steps <= MAX_STEPS:
             prices.append(_Price(price_of(builder.target, dry_run), index, dry_run))
             best = min(best, prices[-1].us)
     return sorted(prices, key=attrgetter("us", "route"))
@@ -94,8 +94,8 @@ def take_cheapest(
     routes: Sequence[Route[_Problem]],
     *,
     priced_as: _Problem | None = None,
-) -> None:
-    """Add the steps of the cheapest route, or of one that the builder's choice names.
+) -> Route[_Problem]:
+    """Add the steps of the cheapest route, or of one that the builder's choice names. Return it.
 
     With `priced_as`, the routes are compared on that problem instead.
     """
@@ -107,7 +107,7 @@ def take_cheapest(
     prices = _prices(builder, priced_as or problem, eligible) if len(eligible) > 1 else []
     if prices and builder.is_dry and priced_as is None:
         builder.adopt(prices[0].dry_run)
-        return
+        return eligible[prices[0].route]
     # If no route can be taken, the last one raises the error that says why.
     route = eligible[prices[0].route if prices else -1]
     try:
@@ -119,7 +119,8 @@ def take_cheapest(
         others = [each for each in routes if each is not route]
         if not others or builder.options.batch_invariant:  # another route would give other bits
             raise
-        take_cheapest(builder, problem, others, priced_as=priced_as)
+        return take_cheapest(builder, problem, others, priced_as=priced_as)
+    return route
 
 
 def _comparison(routes: Sequence[Route[_Problem]], best: _Price, runner_up: _Price) -> str:

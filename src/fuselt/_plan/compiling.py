@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 from fuselt._dtypes import Array
-from fuselt._plan.calibration import coefficients_for, estimate_us
+from fuselt._plan.calibration import estimate_us, is_calibrated
 from fuselt._plan.target import Target
 from fuselt._plan.work import Reuse, Work
 
@@ -28,8 +28,7 @@ _LAUNCHING_US = 0.75
 def cost_us(target: Target, work: Work) -> float:
     """Return what the chooser minimises: the launch's time, and its share of the host's work."""
     # With no calibration, the estimates of our kernels are already too high, so no share is added.
-    is_fitted = coefficients_for(target.capability) is not None
-    share = _COMPILING_SHARE[work.reuse] if work.is_ours and is_fitted else 0
+    share = _COMPILING_SHARE[work.reuse] if work.is_ours and is_calibrated(target) else 0
     return estimate_us(target, work) * (1 + share) + _LAUNCHING_US + _COMPILING_US[work.reuse]
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from fuselt._errors import UnsupportedError
 from fuselt._passes.apply_epilogue import apply_epilogue
+from fuselt._passes.reducers import slice_width
 from fuselt._plan.builder import Builder
 from fuselt._plan.chooser import Route, take_cheapest
 from fuselt._planner.routes import UNFUSED, can_fuse, choose
@@ -15,9 +16,12 @@ from fuselt._rewrites.chaining import chain_in_slices, chain_through_scratch
 from fuselt._rewrites.reducing import in_bands, is_too_much_for_passes, reduce_in_a_pass
 from fuselt._rewrites.regrouping import can_fold_with_passes, fold_with_passes, regroup
 from fuselt._rewrites.saving import save_from_unrounded_sums, save_in_a_pass
-from fuselt._rewrites.selecting import BYTES_PER_KEPT, select_in_a_pass
+from fuselt._rewrites.selecting import BYTES_PER_KEPT, select_in_a_pass, select_in_slices
 
 MAX_MULTIPLICATIONS = 2**56  # minutes of work on any GPU; only broadcast views get there
+# Planning thousands of pieces takes seconds. That pays only if a fused kernel would compute the
+# product more often than this.
+_FEW_SLICES = 4
 
 
 def plan_product(builder: Builder, problem: Problem) -> None:
@@ -85,8 +89,9 @@ def _plan_reduction(builder: Builder, problem: Problem) -> None:
 
     def banded(route: Route[Problem]) -> Route[Problem]:
         def emit_band(band: Problem) -> None:
-            if problem.v and route.name != UNFUSED:
-                chain_in_slices(builder, simplify_batches(band), route.emit)
+            if route.name != UNFUSED and (problem.v or problem.indices):
+                in_slices = chain_in_slices if problem.v else select_in_slices
+                in_slices(builder, simplify_batches(band), route.emit)
             else:
                 route.emit(simplify_batches(band))
 
@@ -97,9 +102,10 @@ def _plan_reduction(builder: Builder, problem: Problem) -> None:
         rewrite = chain_through_scratch if problem.v else select_in_a_pass
     in_scratch = partial(rewrite, builder, plan=partial(_plan_as_it_is, builder))
     unfused: Route[Problem] = Route(UNFUSED, in_scratch)
+    has_few_slices = problem.t <= _FEW_SLICES * slice_width(problem)
     if 0 in (problem.k, problem.n):
         banded(unfused).emit(problem)
-    elif is_too_much_for_passes(problem) and can_fuse(builder, problem):
+    elif has_few_slices and is_too_much_for_passes(problem) and can_fuse(builder, problem):
         choose(builder, problem, adapt=banded)
     else:
         choose(builder, problem, unfused, adapt=banded)

@@ -1,14 +1,23 @@
 """Turns the list of backends into the chooser's routes, and applies the options and tuning."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from fuselt._dtypes import COMPLEX64, FLOAT32
 from fuselt._errors import UnsupportedError
-from fuselt._plan.builder import AnyProblem, Backend, Builder, Config, Context
-from fuselt._plan.calibration import coefficients_for
+from fuselt._plan.builder import (
+    SCRATCH_ALIGNMENT,
+    AnyProblem,
+    Backend,
+    Builder,
+    Config,
+    Context,
+    OverBudgetError,
+)
+from fuselt._plan.calibration import is_calibrated
 from fuselt._plan.chooser import NoRouteError, Route, ranked, take_cheapest
 from fuselt._problem.network import Network
 from fuselt._problem.problem import Problem
@@ -89,7 +98,9 @@ def choose(
 
     The routes are the backends and any `rewrite`. `adapt` may wrap what each of them emits.
     """
-    context = builder.context
+    context, situation = builder.context, _situation(builder, problem)
+    if situation and _follows_precedent(builder, problem, situation):
+        return
     routes: list[Route[_Problem]] = _backend_routes(builder, problem)
     if not routes:
         if rewrite is None:
@@ -113,7 +124,35 @@ def choose(
     if rewrite is not None:
         routes.append(rewrite)
     with builder.following(choice):
-        take_cheapest(builder, problem, [adapt(route) for route in routes])
+        taken = take_cheapest(builder, problem, [adapt(route) for route in routes])
+    if situation:
+        builder.precedents.append((situation, choice, taken))
+
+
+def _situation(builder: Builder, problem: AnyProblem | Network) -> object:
+    """Return all that a product's route depends on, or None if it must be chosen afresh.
+
+    A large reduction has thousands of pieces that differ only in where they start.
+    """
+    if builder.is_dry or not isinstance(problem, Problem):
+        return None
+    anywhere = problem.mapped(lambda view: view._replace(offset=view.offset % SCRATCH_ALIGNMENT))
+    return anywhere, builder.context, builder.choice
+
+
+def _follows_precedent(builder: Builder, problem: _Problem, situation: object) -> bool:
+    """Take the route of an earlier product in the same situation, and say whether there was one."""
+    for earlier, choice, route in builder.precedents:
+        if earlier == situation:
+            with (
+                suppress(NoRouteError, OverBudgetError),
+                builder.scope(),
+                builder.following(choice),
+            ):
+                route.emit(problem)
+                return True
+            break
+    return False
 
 
 def _may_decline_permission(context: Context, problem: AnyProblem | Network) -> bool:
@@ -126,7 +165,7 @@ def _may_decline_permission(context: Context, problem: AnyProblem | Network) -> 
         context.options.fp32_precision != "ieee"
         and isinstance(problem, Problem)
         and problem.dtype in (FLOAT32, COMPLEX64)
-        and coefficients_for(context.target.capability) is not None
+        and is_calibrated(context.target)
     )
 
 

@@ -46,12 +46,12 @@ class Math(ABC):
     def round_to_result(self, z: Value) -> Value:
         """Round `z` to the nearest value of the output dtype, but keep it in the compute type."""
 
-    where, tanh = _method("where"), _method("tanh")
-    at_least = _method("maximum")  # NaN stays NaN
+    where, tanh, magnitude = _method("where"), _method("tanh"), _method("absolute")
+    at_least, at_most = _method("maximum"), _method("minimum")  # NaN stays NaN
     capped_magnitude = _method("capped_magnitude")  # NaN becomes the cap
     normal_tail = _method("normal_tail")  # 1 - normal CDF, for arguments from 0 to _NORMAL_REACH
     # For a half-precision output, these three use the GPU's approximate instructions, which flush
-    # subnormals to zero.
+    # subnormals to zero. `divide` needs a divisor of at least 1.
     divide, exp, exp2 = _method("quick_divide"), _method("quick_exp"), _method("quick_exp2")
     # The compiler may or may not contract `*` and `+` into an FMA. `add` is never contracted and
     # `multiply_add` is an explicit FMA, so every kernel rounds in the same way.
@@ -158,7 +158,7 @@ def _sigmoid(m: Math, z: Value) -> Value:
 
 def _sigmoid_and_slope(m: Math, z: Value) -> tuple[Value, Value]:
     """Return `s = sigmoid(z)` and its derivative `s * (1 - s)`, without cancellation in `1 - s`."""
-    small = m.exp(m.where(z < 0, z, -z))
+    small = m.exp(-m.magnitude(z))
     upper = m.divide(1, 1 + small)
     lower = small * upper
     return m.where(z < 0, lower, upper), lower * upper
@@ -180,7 +180,7 @@ def _self_gated(
         return z * gate(m, z)
 
     def gradient(m: Math, z: Value, dy: Value) -> Value:
-        z = m.where(z < -_SATURATED, -_SATURATED, m.where(z > _SATURATED, _SATURATED, z))
+        z = m.at_most(m.at_least(z, -_SATURATED), _SATURATED)
         opening, slope = gate_and_slope(m, z)
         return dy * (opening + z * slope)
 

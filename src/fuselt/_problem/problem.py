@@ -41,7 +41,9 @@ class Problem(NamedTuple):
     block_scales: tuple[View, View] | None = None
     indices: View | None = None  # receives the columns of the largest or smallest values
     v: View | None = None  # a chain's result is `out @ v.T`
-    continues_chain: bool = False  # the chain's result is added to that of earlier columns
+    # A chain's result is added to that of earlier columns. A search finds the entries that follow
+    # the one just before `reduced`, in the array that `reduced` is a slice of.
+    continues: bool = False
 
     @property
     def m(self) -> Size:
@@ -148,7 +150,7 @@ class Problem(NamedTuple):
     def second_product(self, values: View) -> "Problem":
         """Return the product of a chain's `values` with `v`."""
         assert self.v is not None
-        earlier = {"c": self.reduced, "beta": ONE} if self.continues_chain else {}
+        earlier = {"c": self.reduced, "beta": ONE} if self.continues else {}
         epilogue = Epilogue.of(IDENTITY, out=self.reduced, **earlier)  # type: ignore[arg-type]
         return Problem(values, self.v, promote(values.dtype, self.v.dtype), epilogue)
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 
-from fuselt._passes.chain import most_packed_row_bytes, slice_width
 from fuselt._passes.copy import copy
+from fuselt._passes.reducers import slice_width
 from fuselt._plan.builder import SCRATCH_FLOOR, Builder
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import upper
+from fuselt._problem.sizes import ceil_power, upper
 from fuselt._rewrites.pieces import cut
 from fuselt._rewrites.reducing import LEAST_COLUMNS, for_each_piece, piece_width
 
 _MOST_PACKED_BYTES = SCRATCH_FLOOR // 2
+_MOST_PACKED_ITEM_BYTES = 8
 
 
 def _add_up_pieces(
@@ -23,7 +24,7 @@ def _add_up_pieces(
         sums = builder.scratch(result.shape, total)
 
     def add_piece(piece: Problem, start: int) -> None:
-        plan(piece._replace(continues_chain=start > 0))
+        plan(piece._replace(continues=start > 0))
 
     for_each_piece(builder, problem.with_views(reduced=sums), width, add_piece)
     if sums is not result:
@@ -35,11 +36,8 @@ def chain_in_slices(builder: Builder, problem: Problem, plan: Callable[[Problem]
 
     Each slice of `v`'s columns computes the first product again.
     """
-    width = (
-        upper(problem.n)
-        if problem.activation.gated
-        else _MOST_PACKED_BYTES // most_packed_row_bytes(problem)
-    )
+    row_bytes = _MOST_PACKED_ITEM_BYTES * ceil_power(slice_width(problem))
+    width = upper(problem.n) if problem.activation.gated else _MOST_PACKED_BYTES // row_bytes
 
     def plan_slice(piece: Problem) -> None:
         with builder.scope():

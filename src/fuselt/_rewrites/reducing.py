@@ -13,7 +13,7 @@ from fuselt._problem.sizes import ceil_div, round_up, static, upper
 from fuselt._problem.views import View
 from fuselt._rewrites.pieces import cut_in_half, largest_batch_axis
 
-_MOST_BAND_ELEMENTS = 1 << 40  # so that one launch takes seconds, and its tiles can be counted
+_MOST_BAND_ELEMENTS = 1 << 41  # so that one launch takes seconds, and its tiles can be counted
 PIECE_BYTES = 64 << 20
 _MANY_PIECES = 1024
 # A piece covers at least this many columns. If it is still too large, M is split instead.

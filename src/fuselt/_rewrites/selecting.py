@@ -1,7 +1,8 @@
-"""Finding the best k of each row in pieces of a product that pass through scratch."""
+"""Cutting a search for the best k of each row into pieces, along k or along the columns."""
 
 from collections.abc import Callable
 
+from fuselt._passes.reducers import slice_width
 from fuselt._passes.select import ROUND, Runs, longest_buffer, merge_runs, select_rows
 from fuselt._plan.builder import Builder
 from fuselt._problem.problem import Problem
@@ -21,6 +22,24 @@ _LEAST_COLUMNS_PER_K = 4  # in a group. With fewer, the merge would do most of t
 _SORTED_BYTES = 64
 # Whatever the budget, one row can be searched with this much scratch for each of its best k.
 BYTES_PER_KEPT = 512
+
+
+def select_in_slices(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
+    """Call `plan`, which fuses a search, for as many of the best k at a time as fit in registers.
+
+    Each slice computes the product again, and must get the same bits. So all are equally wide,
+    which gives them the same kernel, and the last may overlap the one before.
+    """
+    k, width = problem.t, slice_width(problem)
+
+    def plan_slice(start: int, _: int) -> None:
+        start = min(start, k - width)
+        with builder.scope():
+            plan(problem.piece("t", start, start + width)._replace(continues=start > 0))
+
+    if k > width:
+        builder.note(f"finds {width} of the best at a time")
+    builder.for_each_range(range(0, k + width, width), plan_slice)
 
 
 def select_in_a_pass(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:

@@ -16,7 +16,6 @@ from fuselt._backends.direct.tiled_work import TiledWork
 from fuselt._backends.direct.tiles import TILES, TiledLayout, general_tiles, tiles_for
 from fuselt._backends.direct.tiling import Tiling, tiling_of
 from fuselt._dtypes import COMPLEXES, REALS
-from fuselt._passes.reducers import reason_not_to_fuse
 from fuselt._plan.builder import Backend, Builder, Candidate, Context
 from fuselt._plan.calibration import estimate_us
 from fuselt._plan.chooser import ranked
@@ -96,7 +95,7 @@ class Direct(Backend[Problem]):
             return "takes no results this large"
         if problem.epilogue.reduction and not tiles_for(context, problem):
             return "needs compute capability 8.0 to reduce rows"
-        return reason_not_to_fuse(problem)
+        return None
 
     def candidates(self, context: Context, problem: Problem) -> Iterator[Candidate]:
         has_no_other_route = problem.epilogue.reduction and is_too_much_for_passes(problem)

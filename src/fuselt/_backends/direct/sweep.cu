@@ -5,8 +5,8 @@
 //
 // The warps are stacked along M, so that no two share a row. One cp.async pipeline of STAGES stages
 // runs through all of the span's tiles. If K has no more than A_STAGES stages, `a` is loaded only
-// once, and stays in shared memory. With a gated activation, BRANCHES is 2 and a tile takes half of
-// its columns from each half of N.
+// once, and stays in shared memory. IS_SHORT promises that it has only one. With a gated
+// activation, BRANCHES is 2 and a tile takes half of its columns from each half of N.
 //
 // Upper-case names and types that no header declares are set at compile time by sweep.py.
 
@@ -23,35 +23,68 @@ struct Places {
   static __forceinline__ int column(int j) { return WarpTile::column(j); }
 };
 
+// Each lane's values of the epilogue's inputs that are constant along a row.
+using RowInputs = Work[OPERANDS][Places::ROWS];
+
+__forceinline__ Row nearest_row(const Span& span, int i) {
+  return span.row(min(Places::row(i), span.rows - 1));
+}
+
+// A `memory` for a dry run of `evaluate_epilogue`, whose only effect is to load those inputs.
+struct RowLoader {
+  const Span& span;
+  RowInputs& inputs;
+
+  template <OperandName NAME, class T>
+  __forceinline__ Vector<T, 1> load(const Matrix& matrix, int) const {
+    if constexpr (is_per_row<NAME>) {
+#pragma unroll
+      for (int i = 0; i < Places::ROWS; ++i)
+        inputs[int(NAME)][i] =
+            convert<Work>(convert<Taken<NAME>>(element<T>(matrix, nearest_row(span, i), 0)));
+    }
+    return {};
+  }
+
+  template <OperandName, class Values>
+  __forceinline__ void store(const Matrix&, int, const Values&) const {}
+};
+
 // The `memory` of `evaluate_epilogue`, for all of a lane's values in a tile. A value outside the
 // matrix reads the nearest element inside. ROW_VECTORS has a bit for each operand whose rows are
 // all the same, so that the compiler loads each of its elements once.
 struct LaneMemory {
   const Extent& extent;
   const Span& span;
+  const RowInputs& row_inputs;
   int offset;
   LaneValues<Places>& results;
 
   template <OperandName NAME, class T>
-  __forceinline__ Vector<T, Places::SIZE> load(const Matrix& matrix, int branch) const {
-    Vector<T, Places::SIZE> values;
-    auto gather = [&](auto byte_of) {
-      i64 left = is_per_row<NAME> ? 0 : branch * extent.columns + span.left + offset;
+  __forceinline__ auto load(const Matrix& matrix, int branch) const {
+    Vector<Choose<is_per_row<NAME>, Work, T>, Places::SIZE> values;
+    if constexpr (is_per_row<NAME>) {
 #pragma unroll
-      for (int i = 0; i < Places::ROWS; ++i) {
-        int row = ROW_VECTORS >> int(NAME) & 1 ? 0 : min(Places::row(i), span.rows - 1);
-        const char* start = row_start(matrix, span.row(row)) + left * matrix.column_stride;
+      for (int i = 0; i < Places::SIZE; ++i)
+        values.at[i] = row_inputs[int(NAME)][i / Places::COLUMNS];
+    } else {
+      auto gather = [&](i64 stride, auto column_of) {
 #pragma unroll
-        for (int j = 0; j < Places::COLUMNS; ++j)
-          values.at[i * Places::COLUMNS + j] =
-              *reinterpret_cast<const T*>(start + byte_of(Places::column(j)));
-      }
-    };
-    int last = span.columns - 1 - offset;
-    if (is_per_row<NAME>) gather([](int) { return 0; });
-    else if (last >= RESULT_N - 1 && matrix.column_stride == sizeof(T))
-      gather([](int column) { return u32(column) * sizeof(T); });
-    else gather([&](int column) { return min(column, last) * matrix.column_stride; });
+        for (int i = 0; i < Places::ROWS; ++i) {
+          Row row = ROW_VECTORS >> int(NAME) & 1 ? span.top.moved_to(0) : nearest_row(span, i);
+          i64 left = branch * extent.columns + span.left + offset;
+          const char* start = row_start(matrix, row) + (left + column_of(0)) * stride;
+#pragma unroll
+          for (int j = 0; j < Places::COLUMNS; ++j)
+            values.at[i * Places::COLUMNS + j] =
+                *reinterpret_cast<const T*>(start + (column_of(j) - column_of(0)) * stride);
+        }
+      };
+      int last = span.columns - 1 - offset;
+      if (last >= RESULT_N - 1 && matrix.column_stride == sizeof(T))
+        gather(sizeof(T), Places::column);
+      else gather(matrix.column_stride, [&](int j) { return min(Places::column(j), last); });
+    }
     return values;
   }
 
@@ -94,7 +127,7 @@ class Pipeline {
 
  public:
   __forceinline__ Pipeline(const Arguments& p, const Span& block, int tiles)
-      : p(p), block(block), loading(tiles), steps((int(p.k) + TILE_K - 1) / TILE_K) {
+      : p(p), block(block), loading(tiles), steps(IS_SHORT ? 1 : (int(p.k) + TILE_K - 1) / TILE_K) {
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; ++stage) load_stage();
   }
@@ -107,10 +140,10 @@ class Pipeline {
       wait_for_copies<STAGES - 2>();
       __syncthreads();
       load_stage();
-      int k_left = has_rows ? int(p.k) - step * TILE_K : 0;
+      int k_left = has_rows || IS_SHORT ? int(p.k) - step * TILE_K : 0;
 #pragma unroll
       for (int term = 0; term < TILE_K; term += WarpTile::TERMS) {
-        if (term % (TILE_K / 4) == 0 && term >= k_left) break;
+        if (term % (TILE_K / 4) == 0 && (term > 0 || !IS_SHORT) && term >= k_left) break;
         sums.add(a_at(oldest, step), b_at(oldest), top, 0, term);
       }
     }
@@ -134,6 +167,9 @@ KERNEL(Arguments p, BLOCKS_PER_SM) {
   span.top.index += top, span.rows -= top;
   Reducer<Places> reducer;
   reducer.start(p, span);
+  RowInputs row_inputs;
+  Vector<Work, 1> nothing[BRANCHES] = {};
+  evaluate_epilogue(p.epilogue, RowLoader{span, row_inputs}, nothing);
 #pragma unroll 1
   for (TileOrder<SCRAMBLES> order(tiles); order.has_tile(); order.advance()) {
     WarpTile sums = pipeline.multiply(top, span.rows > 0);
@@ -147,7 +183,7 @@ KERNEL(Arguments p, BLOCKS_PER_SM) {
             sums.at(i / Places::COLUMNS, branch * Places::COLUMNS + i % Places::COLUMNS);
     int offset = order.tile() * RESULT_N;
     LaneValues<Places> values;
-    evaluate_epilogue(p.epilogue, LaneMemory{extent, span, offset, values}, products);
+    evaluate_epilogue(p.epilogue, LaneMemory{extent, span, row_inputs, offset, values}, products);
     reducer.add(p, span, offset, values);
   }
   reducer.store(p, span);

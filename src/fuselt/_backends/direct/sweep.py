@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fuselt._backends.direct.launch import triggers_early
 from fuselt._backends.direct.tiles import PanelForm
 from fuselt._backends.direct.tiling import load_width
-from fuselt._dtypes import COMPLEX64, FLOAT32, HALVES, DType
+from fuselt._dtypes import COMPLEX64, FLOAT32, FLOAT64, HALVES, DType
 from fuselt._jit.arguments import Matrix
 from fuselt._passes.reducers import Reducer, tiles_per_span
 from fuselt._plan.builder import Builder
@@ -21,10 +21,11 @@ from fuselt._problem.views import VECTOR_BYTES, View
 
 _STAGES, _A_STAGES = 3, 4
 _STAGE_ROW_BYTES = 128
-_SHORT_K = 16  # up to this K, float32 takes stages of half the length
+_SHORT_K = 16  # float32 and float64 have kernels for up to this K, which is then a single stage
 _SM_REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
-_SPARE_REGISTERS = 64  # for addresses, operands and the epilogue's inputs
-_MOST_WARPS = 24  # on an SM. More would leave each thread too few registers
+# For addresses, operands and the epilogue's inputs, by whether the sums are wider than float32.
+_SPARE_REGISTERS = {False: 72, True: 88}
+_MOST_WARPS = 20  # on an SM. More would leave each thread too few registers
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 _LEAST_SPANS = 8  # if a wave's rows of `a` would not stay in L2, this many blocks share them
 _MOST_UNROLLED = 4000  # instructions in a tile's epilogue, so that they stay in the cache
@@ -54,10 +55,6 @@ SWEEP_TILES = {
         SweepTile(4, 16, 128),
         SweepTile(4, 32, 32),
         SweepTile(4, 32, 64),
-        SweepTile(8, 16, 32),
-        SweepTile(8, 16, 64),
-        SweepTile(8, 32, 32),
-        SweepTile(8, 32, 64),
     )
 }
 
@@ -79,8 +76,8 @@ class Sweep:
         dtype, k = problem.dtype, upper(problem.k)
         lanes = 8 if dtype in (FLOAT32, COMPLEX64) else 4  # as in warp_tile.cuh
         self._reducer = Reducer.of(problem, lanes, splits_float32=False)
-        is_short = dtype == FLOAT32 and k <= _SHORT_K
-        self._stage_k = _SHORT_K if is_short else _STAGE_ROW_BYTES // dtype.itemsize
+        self._is_short = dtype in (FLOAT32, FLOAT64) and k <= _SHORT_K
+        self._stage_k = _SHORT_K if self._is_short else _STAGE_ROW_BYTES // dtype.itemsize
         self._steps = ceil_div(k, self._stage_k)
         self._a = _form_of(problem.a, problem.m, dtype)
         self._b = _form_of(problem.b, problem.out.shape[-1], dtype)
@@ -88,7 +85,7 @@ class Sweep:
         self._instructions = activation_instructions(problem.epilogue, problem.out.dtype)
         sums = tile.warp_m * tile.n // 32 * problem.accumulator.itemsize // 4
         held = self._reducer.registers(tile.warp_m) + self._reducer.passing_registers(tile.warp_m)
-        self._registers = sums + held + _SPARE_REGISTERS
+        self._registers = sums + held + _SPARE_REGISTERS[problem.accumulator.itemsize > 4]
 
     @property
     def is_possible(self) -> bool:
@@ -196,6 +193,7 @@ class Sweep:
                     "B_K_MAJOR": self._b.is_k_major,
                     "B_WIDTH": self._b.width,
                     "B_PITCH": self._panel(self._b, tile.n)[1],
+                    "IS_SHORT": self._is_short,
                     "STAGES": _STAGES,
                     "A_STAGES": _A_STAGES,
                     "ALIGNED": False,

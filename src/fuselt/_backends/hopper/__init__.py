@@ -13,7 +13,6 @@ from fuselt._backends.hopper.presplit import presplit
 from fuselt._backends.hopper.tiles import TILES
 from fuselt._backends.hopper.work import schedules_for, work_of
 from fuselt._dtypes import COMPLEX64, FLOAT32, HALVES
-from fuselt._passes.reducers import reason_not_to_fuse
 from fuselt._passes.split_k import sum_work
 from fuselt._plan.builder import Backend, Builder, Candidate, Context, OverBudgetError
 from fuselt._plan.chooser import ranked
@@ -78,7 +77,9 @@ class Hopper(Backend[Problem]):
             return "writes float16, bfloat16 and float32, or complex64 for a complex64 product"
         if sum_type(options, problem) != problem.accumulator:
             return "cannot accumulate in float16 (allow_fp16_accumulation=True)"
-        return reason_not_to_fuse(problem) or limits.reason_to_decline(options, problem)
+        if (problem.v or problem.indices) and not Job.of(context, problem).schedules():
+            return "has no tile with enough registers for this reduction"
+        return limits.reason_to_decline(options, problem)
 
     def candidates(self, context: Context, problem: Problem) -> Iterator[Candidate]:
         """Yield the likely schedules, unless the kernel would scatter its stores or lack memory."""
@@ -111,11 +112,11 @@ class Hopper(Backend[Problem]):
                 else:
                     builder.note("works in pieces that TMA can index and scratch can hold")
                     cut_in_half(builder, problem, axis, emit_piece)
-        except OverBudgetError:  # fewer rows shrink a copy of `a`, and the sums of a cut K
-            if (
-                axis not in (None, "k")
-                or problem.size_of(rows := limits.axis_of_rows(problem)) == 1
-            ):
+        except OverBudgetError:
+            # Fewer rows shrink a copy of `a`, and the sums of a cut K. After any other cut, each
+            # half has already tried that for itself.
+            rows, halves_have_tried = limits.axis_of_rows(problem), axis not in (None, "k")
+            if halves_have_tried or problem.size_of(rows) == 1:
                 raise
             builder.note("works in pieces, to bound its scratch")
             cut_in_half(builder, problem, rows, emit_piece)

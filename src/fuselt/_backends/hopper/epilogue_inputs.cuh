@@ -14,10 +14,6 @@
 
 constexpr int STRIPS = (RESULT_N + 63) / 64;  // a strip is 64 columns of the tile
 
-// The type to which the epilogue converts an operand.
-template <OperandName OPERAND>
-using Taken = Choose<is_addend<OPERAND>, Result, Work>;
-
 template <OperandName OPERAND>
 constexpr bool is_row_vector = ROW_VECTORS >> int(OPERAND) & 1;
 
@@ -46,10 +42,12 @@ __forceinline__ T shuffled(const T& value, int source_lane) {
 struct Prefetcher {
   Patch first;
   HeldInputs& held;
+  bool has_new_rows;
 
   template <OperandName OPERAND, class T>
   __forceinline__ Vector<T, 1> load(const Matrix& matrix, int branch) const {
     if constexpr (is_per_row<OPERAND>) {
+      if (!has_new_rows) return {};
 #pragma unroll
       for (int i = 0; i < 2 * SLABS; ++i) {
         T value = first.fetch<T, 1>(matrix, 0, i / 2 * SLAB + i % 2 * 8 + lane() / 4, 0).at[0];
@@ -102,11 +100,11 @@ struct Prefetcher {
   __forceinline__ void store(const Matrix&, int, const Values&) const {}
 };
 
-__forceinline__ HeldInputs prefetch_epilogue(const Arguments& p, const Tile& tile) {
-  HeldInputs held;
+// Unless the tile `has_new_rows`, `held` already has the inputs that are constant along a row.
+__forceinline__ void prefetch_epilogue(const Arguments& p, const Tile& tile, bool has_new_rows,
+                                       HeldInputs& held) {
   Vector<Work, 1> nothing[BRANCHES] = {};
-  evaluate_epilogue(p.epilogue, Prefetcher{{p.extent, tile, 0, 0}, held}, nothing);
-  return held;
+  evaluate_epilogue(p.epilogue, Prefetcher{{p.extent, tile, 0, 0}, held, has_new_rows}, nothing);
 }
 
 template <OperandName OPERAND, class T>

@@ -15,7 +15,9 @@ constexpr bool ADDS_LATE = IS_EXACT && TILE_N > 64;
 constexpr float UNSCALE = 1 / (PART_SCALE * PART_SCALE);
 
 __forceinline__ u64 part_descriptor(u32 stage, int part, int step) {
-  return core_descriptor<CORE_BYTES, GROUP_BYTES>(stage, part_offset(0, step * WGMMA_K, part));
+  constexpr u64 NEXT_K = CORE_BYTES / 16, NEXT_ROWS = GROUP_BYTES / 16;
+  u32 low = ((stage & 0x3FFFF) / 16 | NEXT_K << 16) + part_offset(0, step * WGMMA_K, part) / 16;
+  return low | NEXT_ROWS << 32;
 }
 
 // Issue and commit the products of one stage, whose parts of `b` are at the shared address `b`.

@@ -134,7 +134,6 @@ def _add_kernel(
             "STORES_BY_TMA": bool(stores),
             "ALIGNED": all_aligned(matrices.values(), 8),
             "HOLDS_ADDEND": job.holds_addend,
-            "OPERANDS": len(problem.epilogue.operands),
             "ROW_VECTORS": row_vector_bits(problem.epilogue),
             "ROW_VECTORS_ALIGNED": all_aligned(vectors.values(), 2 * job.branches),
             **(groups.constants if groups else {}),

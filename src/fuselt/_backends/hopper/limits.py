@@ -1,14 +1,15 @@
 """The sizes that one launch cannot take, and the axis along which to cut such a problem."""
 
 from fuselt._backends.hopper.operands import forms_of, part_count
-from fuselt._backends.hopper.tiles import GROUP_ROWS
+from fuselt._backends.hopper.tiles import GROUP_ROWS, group_bytes
 from fuselt._dtypes import COMPLEX64
 from fuselt._jit.arguments import TMA_BATCH_AXES
+from fuselt._jit.wgmma import SWIZZLE_BYTES
 from fuselt._options import Options
 from fuselt._plan.builder import SCRATCH_FLOOR
 from fuselt._plan.precision import may_split
 from fuselt._problem.problem import Axis, Problem
-from fuselt._problem.sizes import round_up, upper
+from fuselt._problem.sizes import ceil_div, round_up, upper
 from fuselt._rewrites.pieces import largest_batch_axis
 
 _MOST_INDICES = 1 << 29  # of rows, columns, K and tiles, which the kernel counts in 32 bits
@@ -19,8 +20,14 @@ def _weight_fits(options: Options, problem: Problem, *, presplits: bool) -> bool
     """Return True if one matrix of `b`, as a copy or as parts, leaves enough of the scratch."""
     _, n, k = problem.max_mnk
     if presplits:
-        size = 2 * part_count(options, problem.dtype) * (4 if problem.dtype == COMPLEX64 else 1)
-        return size * round_up(n, GROUP_ROWS) * round_up(k, 32) <= SCRATCH_FLOOR * 3 // 4
+        reals = 2 if problem.dtype == COMPLEX64 else 1
+        steps, parts = (
+            ceil_div(k * problem.dtype.itemsize, SWIZZLE_BYTES),
+            part_count(options, problem.dtype),
+        )
+        return (
+            ceil_div(n * reals, GROUP_ROWS) * steps * group_bytes(parts) <= SCRATCH_FLOOR * 3 // 4
+        )
     size = forms_of(options, problem)[1].is_copied * problem.dtype.itemsize
     return size * round_up(n, 64 if n > 64 else 1) * round_up(k, 64) <= SCRATCH_FLOOR // 2
 

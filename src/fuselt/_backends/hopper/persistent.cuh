@@ -161,21 +161,21 @@ __forceinline__ void consume(const Arguments& p, const Scheduler& scheduler, Til
     int down = warpgroup % SPAN_HEIGHT, across = scheduler.tiles_across(p, first);
     first.row += down * TILE_M + first_slab * SLAB + warp % 4 * PATCH_ROWS;
     epilogue.start_span(p, first);
+    HeldInputs held;
 #pragma unroll 1
     for (TileOrder<SCRAMBLES> order(across); order.has_tile();
          order.advance(), turn += 1 + PINGPONG) {
       Tile tile = first.moved(0, order.tile());
       bool is_last = down == SPAN_HEIGHT - 1 && order.is_last() && !scheduler.has_span(span + 1);
-      HeldInputs held;
-      if constexpr (HOLDS_INPUTS) held = prefetch_epilogue(p, tile);
+      if constexpr (HOLDS_INPUTS) prefetch_epilogue(p, tile, order.is_first(), held);
       Accumulators sums;
-      epilogue.prepare(sums);
+      if constexpr (!HAS_PARTS) epilogue.prepare(sums);
       int steps = tile_steps(p), before = SWEEPS ? turn : span;
       if constexpr (HAS_PARTS)
         multiply_float32(steps, before, warp * PATCH_ROWS, b_may_overflow, sums[0]);
       else if constexpr (SUMS_BY_STAGE) multiply_by_stage(steps, before, is_last, first_slab, sums);
       else multiply(steps, before, is_last, first_slab, sums);
-      if constexpr (!HOLDS_INPUTS) held = prefetch_epilogue(p, tile);
+      if constexpr (!HOLDS_INPUTS) prefetch_epilogue(p, tile, order.is_first(), held);
       epilogue.apply(p, tile, held, sums);
     }
     epilogue.end_span(p);

@@ -9,18 +9,28 @@ from fuselt._backends.network.work import work_of
 from fuselt._dtypes import FLOAT32, HALVES
 from fuselt._plan.builder import Backend, Builder, Candidate, Context
 from fuselt._plan.chooser import NoRouteError
+from fuselt._problem.gradients import SAVED_OPERAND
 from fuselt._problem.network import Network
+from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import upper
 
 _ROW_BYTES = 512  # of the widest activations that fit in a warp's registers
 _MOST_ARGUMENT_WORDS = 480  # of the 512 that a kernel can have
-_MATRIX_WORDS = 7
+_MATRIX_WORDS, _SCALAR_WORDS = 6, 2
 
 
 class NetworkConfig(NamedTuple):
     """`form` names one of `FORMS`."""
 
     form: str = "mma.sync 16"
+
+
+def _argument_words(problem: Problem) -> int:
+    """Return a bound on the words of a layer's arguments."""
+    epilogue = problem.epilogue.with_operands(bias=None)
+    arrays = len([*epilogue.arrays()])
+    matrices = arrays + 2 + 2 * (SAVED_OPERAND in epilogue)  # with weight, bias and prefetching
+    return _MATRIX_WORDS * matrices + _SCALAR_WORDS * (len(epilogue.operands) - arrays)
 
 
 def _sm_count(context: Context) -> int:
@@ -61,11 +71,10 @@ class FusedLayers(Backend[Network]):
             return f"takes widths from 1 to {_ROW_BYTES // dtype.itemsize}"
         if any(each.n != each.out.shape[-1] and not each.activation.gated for each in problems):
             return "cannot apply the gradient of a gated activation"
-        if (
-            sum(_MATRIX_WORDS * (len(each.epilogue.operands) + 2) for each in problems)
-            > _MOST_ARGUMENT_WORDS
-        ):
+        if sum(map(_argument_words, problems)) > _MOST_ARGUMENT_WORDS:
             return "has no room for the arguments of so many layers"
+        if not any(_shape_of(context, problem, name) for name in FORMS):
+            return "has no room for so many layers in shared memory"
         return None
 
     def candidates(self, context: Context, problem: Network) -> Iterator[Candidate]:

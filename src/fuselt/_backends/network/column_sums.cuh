@@ -44,7 +44,7 @@ __forceinline__ void add_column_sums(int first, const Rows& rows, const Tile& ti
 
 // All the consumer warps must call this.
 __forceinline__ void store_column_sums(const Arguments& p) {
-  asm volatile("bar.sync 1, %0;" ::"n"(32 * CONSUMER_WARPS) : "memory");
+  asm volatile("bar.sync 3, %0;" ::"n"(32 * CONSUMER_WARPS) : "memory");
   for (int column = threadIdx.x; column < ALL_COLUMNS; column += 32 * CONSUMER_WARPS) {
     float total = 0;
     for (int warp = 0; warp < CONSUMER_WARPS; ++warp) total += column_sums_of(warp)[column];

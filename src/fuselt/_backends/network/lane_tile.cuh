@@ -34,13 +34,20 @@ struct Rows {
   __forceinline__ Row at(int offset) const { return row(top + max(0, min(offset, count - 1))); }
 };
 
-// Start bringing the rows into L2.
+// Start bringing the rows into L2, with any gaps between them.
 __forceinline__ void prefetch(const Prefetched& array, const Rows& rows) {
-  constexpr int LINE = 128, LANES = 32 / WARP_ROWS;  // of one row
-  const char* start = row_start(array.matrix, rows.at(lane() / LANES));
+  const char* start = row_start(array.matrix, rows.at(0));
+  int bytes = min(i64(rows.count * int(array.row_bytes)), i64(array.matrix.end - start));
+  if constexpr (__CUDA_ARCH__ >= 900) {
+    if (lane() == 0 && bytes >= 16)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(u64(start) & ~15ULL),
+                   "r"(bytes & ~15));
+  } else {
+    constexpr int FETCHED = 64;  // by one prefetch
 #pragma unroll 1
-  for (int byte = lane() % LANES * LINE; byte < int(array.row_bytes); byte += LANES * LINE)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
+    for (int byte = lane() * FETCHED; byte < bytes; byte += 32 * FETCHED)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
+  }
 }
 
 // A lane has only 4 consecutive bytes of a half type. So the four lanes of a row access 16 bytes
@@ -53,55 +60,69 @@ struct alignas(2 * sizeof(T)) Pair {
   T first, second;
 };
 
-// Load COLUMNS columns from `left` on, of which the first VALID exist and the others become zero.
-// IS_ALIGNED promises that the rows are contiguous, start on 16-byte boundaries, and can be read in
-// whole 16-byte vectors. Whatever fills the last vector is then loaded too.
+// A load of COLUMNS columns from `left` on, of which the first VALID exist and the others become
+// zero. The constructor only starts it. IS_ALIGNED promises that the rows are contiguous, start on
+// 16-byte boundaries, and can be read in whole 16-byte vectors. Whatever fills the last vector is
+// then loaded too.
 template <class T, int COLUMNS, int VALID, bool IS_ALIGNED>
-__forceinline__ LaneTile<T, COLUMNS> load_tile(const Matrix& matrix, const Rows& rows, int left) {
+class TileLoad {
+  static constexpr int VECTORS = (VALID + 31) / 32;
+  Vector<T, 8> vectors[LANE_ROWS][VECTORS] = {};
   LaneTile<T, COLUMNS> tile = {};
-  if constexpr (moves_in_vectors<T, VALID>) {
-    constexpr int VECTORS = (VALID + 31) / 32;
-    Vector<T, 8> vectors[LANE_ROWS][VECTORS] = {};
+
+  __forceinline__ void load_vectors(const Matrix& matrix, const Row& row, int left, int i) {
 #pragma unroll
-    for (int i = 0; i < LANE_ROWS; ++i)
-#pragma unroll
-      for (int v = 0; v < VECTORS; ++v)
-        if (int column = 32 * v + lane() % 4 * 8; 32 * v + 24 < VALID || column < VALID)
-          vectors[i][v] =
-              PendingLoad<T, 8, IS_ALIGNED>(matrix, rows.at(row_of(i)), left + column, left + VALID)
-                  .values();
-#pragma unroll
-    for (int i = 0; i < LANE_ROWS; ++i)
-#pragma unroll
-      for (int v = 0; v < VECTORS; ++v) {
-        auto words = bit_cast<Vector<u32, 4>>(vectors[i][v]);
-        transpose_in_quad(words.at);
-#pragma unroll
-        for (int w = 0; w < 4; ++w)
-          if (32 * v + 8 * w < VALID)
-            memcpy(tile.at + i * COLUMNS / 4 + 8 * v + 2 * w, words.at + w, 4);
-      }
-  } else {
-#pragma unroll
-    for (int i = 0; i < LANE_ROWS; ++i)
-#pragma unroll
-      for (int j = 0; j < (VALID + 7) / 8 * 2; j += 2) {
-        T* to = tile.at + i * COLUMNS / 4 + j;
-        Row row = rows.at(row_of(i));
-        int column = column_of(j), room = 4 * j + 8 <= VALID ? 2 : VALID - column;
-        if constexpr (IS_ALIGNED) {
-          auto start = reinterpret_cast<const T*>(row_start(matrix, row)) + left;
-          Pair<T> pair = {};
-          if (room > 0) pair = *reinterpret_cast<const Pair<T>*>(start + column);
-          to[0] = pair.first, to[1] = pair.second;
-        } else {
-          if (room > 0) to[0] = element<T>(matrix, row, left + column);
-          if (room > 1) to[1] = element<T>(matrix, row, left + column + 1);
-        }
-      }
+    for (int v = 0; v < VECTORS; ++v)
+      if (int column = 32 * v + lane() % 4 * 8; 32 * v + 24 < VALID || column < VALID)
+        vectors[i][v] =
+            PendingLoad<T, 8, IS_ALIGNED>(matrix, row, left + column, left + VALID).values();
   }
-  return tile;
-}
+
+  __forceinline__ void load_pairs(const Matrix& matrix, const Row& row, int left, int i) {
+#pragma unroll
+    for (int j = 0; j < (VALID + 7) / 8 * 2; j += 2) {
+      T* to = tile.at + i * COLUMNS / 4 + j;
+      int column = column_of(j), room = 4 * j + 8 <= VALID ? 2 : VALID - column;
+      if constexpr (IS_ALIGNED) {
+        auto start = reinterpret_cast<const T*>(row_start(matrix, row)) + left + column_of(0);
+        Pair<T> pair = {};
+        if (room > 0) pair = *reinterpret_cast<const Pair<T>*>(start + 4 * j);
+        to[0] = pair.first, to[1] = pair.second;
+      } else {
+        if (room > 0) to[0] = element<T>(matrix, row, left + column);
+        if (room > 1) to[1] = element<T>(matrix, row, left + column + 1);
+      }
+    }
+  }
+
+ public:
+  TileLoad() = default;
+
+  __forceinline__ TileLoad(const Matrix& matrix, const Rows& rows, int left) {
+#pragma unroll
+    for (int i = 0; i < LANE_ROWS; ++i)
+      if constexpr (moves_in_vectors<T, VALID>) load_vectors(matrix, rows.at(row_of(i)), left, i);
+      else load_pairs(matrix, rows.at(row_of(i)), left, i);
+  }
+
+  __forceinline__ LaneTile<T, COLUMNS> values() const {
+    LaneTile<T, COLUMNS> result = tile;
+    if constexpr (moves_in_vectors<T, VALID>) {
+#pragma unroll
+      for (int i = 0; i < LANE_ROWS; ++i)
+#pragma unroll
+        for (int v = 0; v < VECTORS; ++v) {
+          auto words = bit_cast<Vector<u32, 4>>(vectors[i][v]);
+          transpose_in_quad(words.at);
+#pragma unroll
+          for (int w = 0; w < 4; ++w)
+            if (32 * v + 8 * w < VALID)
+              memcpy(result.at + i * COLUMNS / 4 + 8 * v + 2 * w, words.at + w, 4);
+        }
+    }
+    return result;
+  }
+};
 
 // Store the first VALID of COLUMNS columns, from `left` on. With IS_ALIGNED, whatever fills the
 // last vector may be overwritten.
@@ -134,7 +155,7 @@ __forceinline__ void store_tile(const Matrix& matrix, const Rows& rows, int left
         int column = column_of(j), room = 4 * j + 8 <= VALID ? 2 : VALID - column;
         if (!exists || room <= 0) continue;
         if constexpr (IS_ALIGNED) {
-          *reinterpret_cast<Pair<T>*>(start + column) = {from[j], from[j + 1]};
+          *reinterpret_cast<Pair<T>*>(start + column_of(0) + 4 * j) = {from[j], from[j + 1]};
         } else {
           element<T>(matrix, row, left + column) = from[j];
           if (room > 1) element<T>(matrix, row, left + column + 1) = from[j + 1];

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fuselt._backends.network.shape import Shape
-from fuselt._dtypes import BFLOAT16, FLOAT32
+from fuselt._backends.network.shape import CHUNK, Shape
+from fuselt._dtypes import BFLOAT16, FLOAT32, HALVES
 from fuselt._jit.arguments import Extent, Matrix, epilogue_arguments
 from fuselt._jit.formulas import EpilogueFormula
 from fuselt._jit.kernel import Constant, declarations
@@ -17,30 +17,30 @@ from fuselt._plan.kernels import add_kernel, all_aligned
 from fuselt._plan.precision import full_compute_type
 from fuselt._plan.steps import LaunchShape
 from fuselt._plan.work import Work
+from fuselt._problem.activations import RELU
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.gradients import SAVED_OPERAND
 from fuselt._problem.network import Layer, Network, is_stored
-from fuselt._problem.sizes import Size, static, upper
+from fuselt._problem.sizes import static, upper
 from fuselt._problem.variables import SCRATCH
 from fuselt._problem.views import VECTOR_BYTES, View
 
-_VECTOR = 8  # the elements in one line of a core matrix
+_VECTOR = 8  # the elements of a weight that a thread loads at a time
+EXP = {"EXP_TURNS": True, "EXP_OVER": True}
 
 
 class Prefetched(NamedTuple):
     """The kernel argument for an array whose rows are prefetched."""
 
     matrix: Matrix
-    row_bytes: Size  # 0 if the rows are not contiguous
+    row_bytes: int  # from one row to the next, or 0 to prefetch nothing
 
     @classmethod
     def of(cls, view: View | None) -> "Prefetched":
-        """Build the argument. With no view, nothing is prefetched."""
-        is_dense = view is not None and view.has_contiguous_rows
-        return cls(
-            Matrix.of(view),
-            static(view.shape[-1]) * view.dtype.itemsize if view and is_dense else 0,
-        )
+        """Build the argument. An array is prefetched only if it has no large gaps."""
+        stride, used = (view.max_strides[0], view.max_spans[1]) if view else (0, 0)
+        is_dense = view and view.has_contiguous_rows and 0 < stride <= 2 * used + VECTOR_BYTES
+        return cls(Matrix.of(view), stride if is_dense else 0)
 
 
 def _epilogue_of(layer: Layer) -> Epilogue:
@@ -84,8 +84,14 @@ def _constants_of(layer: Layer, *, is_last: bool) -> dict[str, Constant]:
         "IS_ALIGNED": all_aligned([_lines_of(problem.b)], _VECTOR)
         and (is_k_major or n % _VECTOR == 0),
         "ALIGNED_OPERANDS": sum(flag << index for index, flag in enumerate(aligned)),
+        "SAVED_OPERAND": [*epilogue.operands].index(SAVED_OPERAND)
+        if SAVED_OPERAND in epilogue
+        else 0,
         "STORES": is_stored(problem.out),
         "SUMS_COLUMNS": layer.column_sums is not None,
+        "ONLY_RECTIFIES": problem.activation is RELU
+        and problem.dtype in HALVES
+        and not epilogue.saves,
         "IS_LAST": is_last,
     }
 
@@ -94,7 +100,9 @@ def _segments(network: Network, shape: Shape) -> Iterator[str]:
     """Yield the definition of each `Segment`."""
     layers, first = network.layers, 0
     described = [
-        _constants_of(layer, is_last=index == len(layers) - 1) for index, layer in enumerate(layers)
+        _constants_of(layer, is_last=index == len(layers) - 1)
+        | {"IS_RESIDENT": shape.layers[index].is_resident}
+        for index, layer in enumerate(layers)
     ]
     yield "template <int> struct Segment;"
     for number, (constants, same) in enumerate(itertools.groupby(described)):
@@ -102,6 +110,7 @@ def _segments(network: Network, shape: Shape) -> Iterator[str]:
         place = {
             "FIRST": first,
             "COUNT": count,
+            "BYTES": shape.weight_bytes(shape.layers[first]),
             "FIRST_BYTE": shape.first_bytes[first],
             "FIRST_COLUMN": shape.first_columns[first],
         }
@@ -113,8 +122,8 @@ def _segments(network: Network, shape: Shape) -> Iterator[str]:
         if shape.form.uses_wgmma:
             dtype = BFLOAT16 if shape.dtype == FLOAT32 else shape.dtype
             order: Place = "k-major" if constants["IS_K_MAJOR"] else "mn-major"
-            columns, chunk = shape.layers[first].columns, shape.form.chunk
-            for width in sorted({min(columns, chunk), columns % chunk} - {0}):
+            columns = shape.layers[first].columns
+            for width in sorted({min(columns, CHUNK), columns % CHUNK} - {0}):
                 yield "static" + wgmma_source(dtype, dtype, width, ("registers", order))
         yield "};"
         first += count
@@ -152,11 +161,11 @@ def add_launches(
             "CONSUMER_WARPS": shape.consumer_warps,
             "USES_WGMMA": shape.form.uses_wgmma,
             "WARP_ROWS": shape.form.warp_rows,
-            "CHUNK": shape.form.chunk,
+            **EXP,
             "STREAMS": shape.stages > 0,
             "STAGES": max(1, shape.stages),
             "STAGE_BYTES": shape.stage_bytes,
-            "PASS_CHUNKS": shape.chunks,
+            "OVERLAPS": shape.overlaps and EXP["EXP_OVER"],
             "ALL_COLUMNS": shape.first_columns[-1],
             "BIASES_OFFSET": shape.biases_offset,
             "SUMS_OFFSET": shape.sums_offset,

@@ -15,23 +15,36 @@
 #include "column_sums.cuh"
 #include "product.cuh"
 
-// The `memory` of `evaluate_epilogue`, for the COLUMNS columns of a layer's output from `left` on.
+// The `memory` of `evaluate_epilogue`, for the COLUMNS columns of a layer's output from LEFT on.
 template <class S, int LEFT, int COLUMNS>
 struct ChunkMemory {
   static constexpr int VALID = S::N - LEFT < COLUMNS ? S::N - LEFT : COLUMNS;
-  const Rows& rows;
-  LaneTile<typename S::Result, COLUMNS>& out;
+  // A backward pass loads what the forward pass has saved before the product, to hide the latency.
+  // The last chunk of a wide float32 layer has no registers for that.
+  static constexpr bool LOADS_EARLY =
+      S::SAVED_OPERAND > 0 && (PARTS == 1 || S::K <= 64 || LEFT + COLUMNS < S::N);
 
   template <auto NAME>
   static constexpr bool is_aligned = S::ALIGNED_OPERANDS >> int(NAME) & 1;
-
   template <auto NAME, class T>
-  __forceinline__ LaneTile<T, COLUMNS> load(const Matrix& matrix, int) const {
-    return load_tile<T, COLUMNS, VALID, is_aligned<NAME>>(matrix, rows, LEFT);
+  using Load = TileLoad<T, COLUMNS, VALID, is_aligned<NAME>>;
+
+  const Rows& rows;
+  LaneTile<typename S::Result, COLUMNS> out;
+  Load<S::SAVED_OPERAND, typename S::Result> saved;
+
+  __forceinline__ ChunkMemory(const Arguments& p, int layer, const Rows& rows) : rows(rows) {
+    if constexpr (LOADS_EARLY) saved = {p.saved[layer].matrix, rows, LEFT};
   }
 
   template <auto NAME, class T>
-  __forceinline__ void store(const Matrix& matrix, int branch, LaneTile<T, COLUMNS> values) const {
+  __forceinline__ LaneTile<T, COLUMNS> load(const Matrix& matrix, int) const {
+    if constexpr (LOADS_EARLY && int(NAME) == S::SAVED_OPERAND) return saved.values();
+    else return Load<NAME, T>(matrix, rows, LEFT).values();
+  }
+
+  template <auto NAME, class T>
+  __forceinline__ void store(const Matrix& matrix, int branch, LaneTile<T, COLUMNS> values) {
     constexpr bool IS_OUT = int(NAME) == 0;
     if constexpr (!IS_OUT || S::STORES)
       store_tile<T, COLUMNS, VALID, is_aligned<NAME>>(matrix, rows, branch * S::N + LEFT, values);
@@ -39,31 +52,76 @@ struct ChunkMemory {
   }
 };
 
-// Compute a layer's outputs from column LEFT on, into `outputs`.
-template <class S, int LEFT = 0>
+// ReLU comes free with the conversion to a half type, and keeps NaN. ptxas does not always see
+// that.
+template <class T, int N>
+__forceinline__ Vector<T, N> rectified(const Vector<float, N>& z) {
+  Vector<u32, N / 2> pairs;
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i)
+    if constexpr (same<T, f16>)
+      asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;"
+          : "=r"(pairs.at[i])
+          : "f"(z.at[2 * i + 1]), "f"(z.at[2 * i]));
+    else
+      asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;"
+          : "=r"(pairs.at[i])
+          : "f"(z.at[2 * i + 1]), "f"(z.at[2 * i]));
+  return bit_cast<Vector<T, N>>(pairs);
+}
+
+// ptxas would put off a cheap activation until the next layer, and keep every chunk's accumulators
+// for it. A store needs the values now. There is only ever one batch, so it never happens.
+template <int COLUMNS, class Tile>
+__forceinline__ void finish_now(const Arguments& p, const Tile& tile) {
+#pragma unroll
+  for (int j = 0; j < COLUMNS / 4; j += 4) {
+    auto words = LeftFragment<Source>::of(tile.at + j, tile.at + COLUMNS / 4 + j).parts[0];
+    asm volatile(
+        "{.reg .pred p; setp.eq.s64 p, %4, 0; @p st.shared.v4.u32 [%5], {%0, %1, %2, %3};}" ::"r"(
+            words.at[0]),
+        "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]), "l"(p.extent.batches), "r"(0));
+  }
+}
+
+// Return the width of the output's chunk that starts at column `left`.
+template <class S>
+constexpr int chunk_width(int left) {
+  return padded(S::N) - left < CHUNK / S::BRANCHES ? padded(S::N) - left : CHUNK / S::BRANCHES;
+}
+
+// Compute a layer's outputs from column LEFT on, into `outputs`. With OVERLAPS, each chunk's
+// product is started before the activation of the chunk before.
+template <class S, int LEFT, int COLUMNS>
 __forceinline__ void run_chunks(const Arguments& p, int layer, const Rows& rows, Weights& weights,
-                                Inputs<S::K>& inputs, LaneTile<Source, padded(S::N)>& outputs) {
-  constexpr int WIDTH = padded(S::N), COLUMNS = chunk_columns<S>(LEFT);
+                                Inputs<S::K>& inputs, LaneTile<Source, padded(S::N)>& outputs,
+                                Product<S, LEFT, COLUMNS>& product) {
+  constexpr int WIDTH = padded(S::N), RIGHT = LEFT + COLUMNS;
+  ChunkMemory<S, LEFT, COLUMNS> memory(p, layer, rows);
+  if constexpr (LEFT == 0 || !OVERLAPS) product.start(layer, weights, inputs);
   LaneTile<float, COLUMNS> z[S::BRANCHES];
-  multiply<S, LEFT, COLUMNS>(p, layer, weights, inputs, z);
-  LaneTile<typename S::Result, COLUMNS> out;
-  ChunkMemory<S, LEFT, COLUMNS> memory{rows, out};
+  product.finish(p, layer, weights, inputs, z);
+  Product < S, RIGHT, RIGHT<WIDTH ? chunk_width<S>(RIGHT) : COLUMNS> next;
+  if constexpr (OVERLAPS && RIGHT < WIDTH) next.start(layer, weights, inputs);
+  auto& out = memory.out;
   if constexpr (S::IS_LAST) last::evaluate_epilogue(p.last, memory, z);
+  else if constexpr (S::ONLY_RECTIFIES)
+    memory.template store<0>(p.hidden[layer].out, 0, rectified<Source>(z[0]));
   else hidden::evaluate_epilogue(p.hidden[layer], memory, z);
   if constexpr (S::SUMS_COLUMNS)
     add_column_sums<COLUMNS>(column_offset<S>(layer) + LEFT, rows, out);
   if constexpr (!S::IS_LAST) {
     // An activation of padding need not be zero, or even finite.
 #pragma unroll
-    for (int i = 0; i < LANE_ROWS; ++i)
+    for (int i = 0; i < LANE_ROWS * COLUMNS / 4; ++i)
+      if (int j = i % (COLUMNS / 4); LEFT + j / 2 * 8 + 8 > S::N && LEFT + column_of(j) >= S::N)
+        out.at[i] = {};
+    if constexpr (USES_WGMMA && PARTS == 1 && RIGHT < WIDTH) finish_now<COLUMNS>(p, out);
 #pragma unroll
-      for (int j = 0; j < COLUMNS / 4; ++j) {
-        bool exists = LEFT + j / 2 * 8 + 8 <= S::N || LEFT + column_of(j) < S::N;
-        outputs.at[(i * WIDTH + LEFT) / 4 + j] = exists ? out.at[i * COLUMNS / 4 + j] : Source{};
-      }
+    for (int i = 0; i < LANE_ROWS * COLUMNS / 4; ++i)
+      outputs.at[(i / (COLUMNS / 4) * WIDTH + LEFT) / 4 + i % (COLUMNS / 4)] = out.at[i];
   }
-  if constexpr (LEFT + COLUMNS < WIDTH)
-    run_chunks<S, LEFT + COLUMNS>(p, layer, rows, weights, inputs, outputs);
+  if constexpr (RIGHT < WIDTH) run_chunks(p, layer, rows, weights, inputs, outputs, next);
 }
 
 template <int I = 0>
@@ -74,7 +132,12 @@ __forceinline__ void run_segments(const Arguments& p, const Rows& rows, const Ro
     if constexpr (READS_SAVED)
       prefetch(p.saved[S::IS_LAST ? 0 : layer + 1], S::IS_LAST ? next_rows : rows);
     LaneTile<Source, padded(S::N)> outputs;
-    run_chunks<S>(p, layer, rows, weights, inputs, outputs);
+    Product<S, 0, chunk_width<S>(0)> first;
+    run_chunks(p, layer, rows, weights, inputs, outputs, first);
+    // ptxas serialises the wgmma instructions if an operand of one is made while another is in
+    // flight. So the operands are made now, with a zero that it cannot see.
+    if constexpr (OVERLAPS)
+      outputs = by_words(outputs, [&](u32 word) { return word ^ u32(p.extent.batches - 1); });
     return outputs;
   };
   if constexpr (S::IS_LAST) {
@@ -98,7 +161,7 @@ __forceinline__ i64 pass_rows() { return i64(gridDim.x) * CONSUMER_WARPS * WARP_
 __forceinline__ void consume(const Arguments& p, int warp) {
   constexpr int K = Segment<0>::K;
   i64 group_offset = i64(warp / GROUP_WARPS) * gridDim.x * GROUP_ROWS;
-  Weights weights;
+  Weights weights(warp);
   // Streamed weights must be released by every warp, even one that has no rows left.
   for (i64 top = block_top(); top + (STREAMS ? 0 : group_offset) < p.extent.rows;
        top += pass_rows()) {
@@ -108,7 +171,7 @@ __forceinline__ void consume(const Arguments& p, int warp) {
       weights.skip_pass();
       continue;
     }
-    auto x = load_tile<XSource, padded(K), K, X_ALIGNED>(p.x.matrix, rows, 0);
+    auto x = TileLoad<XSource, padded(K), K, X_ALIGNED>(p.x.matrix, rows, 0).values();
     prefetch(p.x, next_rows);
     run_segments(p, rows, next_rows, weights, Inputs<K>(convert_all<Source>(x)));
   }

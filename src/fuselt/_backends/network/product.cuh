@@ -3,7 +3,6 @@
 
 #include "inputs.cuh"
 #include "mma.cuh"
-#include "warpgroup.cuh"
 #include "weights.cuh"
 
 // In each slab of 16 rows, a lane has four accumulators for each of the chunk's groups: two columns
@@ -11,25 +10,47 @@
 template <int GROUP_COUNT>
 using Sums = float[WARP_ROWS / 16][4 * GROUP_COUNT];
 
+template <int FIRST_GROUP, int STOP_GROUP, class Each>
+__forceinline__ void add_to(Each& sums, const Each& others) {
+#pragma unroll
+  for (int slab = 0; slab < WARP_ROWS / 16; ++slab)
+#pragma unroll
+    for (int i = 4 * FIRST_GROUP; i < 4 * STOP_GROUP; ++i) sums[slab][i] += others[slab][i];
+}
+
 // Multiply the steps of 16 along K from FIRST to STOP, by the chunk at the shared address `chunk`.
 // Add the products to `sums` if `accumulates` is set. With wgmma, this only starts the work.
-template <class S, int FIRST, int STOP, int GROUP_COUNT>
+// mma.sync may take only the groups from FIRST_GROUP to STOP_GROUP.
+template <class S, int FIRST, int STOP, int GROUP_COUNT, int FIRST_GROUP = 0,
+          int STOP_GROUP = GROUP_COUNT>
 __forceinline__ void start_steps(Sums<GROUP_COUNT>& sums, const Inputs<S::K>& inputs, u32 chunk,
                                  bool accumulates) {
-  if (!USES_WGMMA && !accumulates) memset(sums, 0, sizeof(sums));
+#pragma unroll
+  for (auto& slab : sums)
+#pragma unroll
+    for (int i = 4 * FIRST_GROUP; i < 4 * STOP_GROUP; ++i)
+      if (!USES_WGMMA && !accumulates) slab[i] = 0;
   for_each_part_product<PARTS>([&](int own_part, int part) {
 #pragma unroll
     for (int step = FIRST; step < STOP; ++step) {
-      int offset = part * PART_BYTES<S> + 2 * step * CORE_BYTES;
+      using Layout = Chunk<S, 8 * GROUP_COUNT>;
+      int start = part * Layout::PART_BYTES;
       if constexpr (USES_WGMMA) {
-        u64 b = core_descriptor<CORE_BYTES, GROUP_BYTES<S>>(chunk, offset);
+        // The swizzle does not move the first line of any eight.
+        constexpr int STEP_BYTES = S::IS_K_MAJOR ? 32 : 16 * SWIZZLE_BYTES;
+        u64 b =
+            descriptor<S::IS_K_MAJOR>(chunk, (start + Layout::offset(0, 16 * step)) / STEP_BYTES);
         S::wgmma(sums[0], inputs.fragments[0][step].parts[own_part], b, accumulates);
         accumulates = true;
       } else {
 #pragma unroll
-        for (int group = 0; group < GROUP_COUNT; group += 2) {
-          int own = lane() / 16 * GROUP_BYTES<S> + lane() % 16 * 16;
-          auto b = load_matrices<!S::IS_K_MAJOR>(chunk + own + (offset + group * GROUP_BYTES<S>));
+        for (int group = FIRST_GROUP; group < STOP_GROUP; group += 2) {
+          u32 row = lane() / 16 * 8, k = lane() / 8 % 2 * 8;
+          (S::IS_K_MAJOR ? row : k) += lane() % 8;
+          // The lane's offset and the fragment's have no bits in common but those of the swizzle.
+          u32 own = Layout::offset(row, k), shared = Layout::offset(8 * group, 16 * step);
+          auto b = load_matrices<!S::IS_K_MAJOR>(chunk + (own ^ shared % SWIZZLE_BYTES) +
+                                                 (start + shared - shared % SWIZZLE_BYTES));
 #pragma unroll
           for (int i = 0; i < WARP_ROWS / 8; ++i) {
             float* upper = sums[i / 2] + 4 * (group + i % 2);
@@ -42,45 +63,22 @@ __forceinline__ void start_steps(Sums<GROUP_COUNT>& sums, const Inputs<S::K>& in
   });
 }
 
-// Call `start`, which starts some products into `sums`, and wait for them.
-template <int K, class Start, class... Each>
-__forceinline__ void run_products(Inputs<K>& inputs, Start start, Each&... sums) {
-  if constexpr (USES_WGMMA) {
-    // Without this the compiler would finish making the operands between the wgmma instructions.
-#pragma unroll
-    for (auto& fragment : inputs.fragments[0])
-#pragma unroll
-      for (auto& part : fragment.parts) pin(part.at);
-    (pin(sums), ...);
-    fence_for_products();
-    start();
-    commit_products();
-    wait_for_products<0>();
-    (pin(sums), ...);
-  } else {
-    start();
-  }
-}
-
-// Set `sums` to the float32 product from step FIRST on, still scaled. Tensor cores truncate, so no
-// accumulator takes more than RUN steps. wgmma has two runs in flight, which then cover any K.
-template <class S, int GROUP_COUNT, int FIRST = 0>
-__forceinline__ void multiply_parts(Sums<GROUP_COUNT>& sums, Inputs<S::K>& inputs, u32 chunk) {
-  constexpr int STEPS = Inputs<S::K>::STEPS, RUN = USES_WGMMA && STEPS > 4 ? (STEPS + 1) / 2 : 2;
-  if constexpr (FIRST + RUN >= STEPS) {
-    start_steps<S, FIRST, STEPS, GROUP_COUNT>(sums, inputs, chunk, false);
-  } else {
-    Sums<GROUP_COUNT> later;
-    auto start = [&] {
-      multiply_parts<S, GROUP_COUNT, FIRST + RUN>(later, inputs, chunk);
-      start_steps<S, FIRST, FIRST + RUN, GROUP_COUNT>(sums, inputs, chunk, false);
-    };
-    run_products(inputs, start, sums, later);
-#pragma unroll
-    for (int i = 0; i < sizeof(sums) / 4; ++i)
-      sums[i / (4 * GROUP_COUNT)][i % (4 * GROUP_COUNT)] +=
-          later[i / (4 * GROUP_COUNT)][i % (4 * GROUP_COUNT)];
-  }
+// Set `sums` to the float32 product on mma.sync, still scaled. Tensor cores truncate, so no
+// accumulator takes more than two steps. To spare registers, this takes a few groups at a time.
+template <class S, int GROUP_COUNT, int GROUP = 0, int STEP = 0>
+__forceinline__ void multiply_in_runs(Sums<GROUP_COUNT>& sums, const Inputs<S::K>& inputs,
+                                      u32 chunk) {
+  constexpr int STEPS = Inputs<S::K>::STEPS, STOP = STEP + 2 < STEPS ? STEP + 2 : STEPS;
+  constexpr int AT_ONCE = STEPS > 4 ? 2 : 4;
+  constexpr int STOP_GROUP = GROUP + AT_ONCE < GROUP_COUNT ? GROUP + AT_ONCE : GROUP_COUNT;
+  Sums<GROUP_COUNT> run;
+  start_steps<S, STEP, STOP, GROUP_COUNT, GROUP, STOP_GROUP>(STEP ? run : sums, inputs, chunk,
+                                                             false);
+  if constexpr (STEP > 0) add_to<GROUP, STOP_GROUP>(sums, run);
+  __syncwarp();  // or else ptxas loads the operands of many runs at once, and spills
+  if constexpr (STOP < STEPS) multiply_in_runs<S, GROUP_COUNT, GROUP, STOP>(sums, inputs, chunk);
+  else if constexpr (STOP_GROUP < GROUP_COUNT)
+    multiply_in_runs<S, GROUP_COUNT, STOP_GROUP>(sums, inputs, chunk);
 }
 
 // The slow path of float32, for sums that are not finite. Either an operand is an infinity or NaN,
@@ -119,48 +117,78 @@ __forceinline__ void redo_non_finite(const Matrix& weight, const Inputs<S::K>& i
   }
 }
 
-// Compute the pre-activations of the COLUMNS columns of a layer's output from LEFT on.
+// The pre-activations of the COLUMNS columns of a layer's output from LEFT on.
 template <class S, int LEFT, int COLUMNS>
-__forceinline__ void multiply(const Arguments& p, int layer, Weights& weights, Inputs<S::K>& inputs,
-                              LaneTile<float, COLUMNS> (&z)[S::BRANCHES]) {
-  constexpr int GROUP_COUNT = S::BRANCHES * COLUMNS / 8, STEPS = Inputs<S::K>::STEPS;
-  const float* biases = biases_of<S>(layer) + S::BRANCHES * LEFT;
-  Sums<GROUP_COUNT> sums;
-  auto with_biases = [&](auto combine) {
+class Product {
+  static constexpr int GROUP_COUNT = S::BRANCHES * COLUMNS / 8, STEPS = Inputs<S::K>::STEPS;
+  // On wgmma, float32 has two runs along K in flight, each with accumulators of its own.
+  static constexpr int FIRST_RUN = PARTS == 1 || STEPS <= 2 ? STEPS : (STEPS + 1) / 2;
+  Sums<GROUP_COUNT> sums, second_run;
+
+  template <class Combine>
+  __forceinline__ void with_biases(int layer, Combine combine) {
 #pragma unroll
     for (int group = 0; group < GROUP_COUNT; ++group) {
-      float2 pair = *reinterpret_cast<const float2*>(biases + column_of(2 * group));
+      const float* own = biases_of<S>(layer) + S::BRANCHES * LEFT + column_of(2 * group);
+      float2 pair = *reinterpret_cast<const float2*>(own);
 #pragma unroll
       for (auto& slab : sums)
 #pragma unroll
         for (int e = 0; e < 4; ++e) combine(slab[4 * group + e], e % 2 ? pair.y : pair.x);
     }
-  };
-  if constexpr (PARTS == 1) {
-    if constexpr (HAS_BIASES) with_biases([](float& sum, float bias) { sum = bias; });
-    u32 chunk = weights.acquire<S>(layer, LEFT);
-    run_products(
-        inputs, [&] { start_steps<S, 0, STEPS, GROUP_COUNT>(sums, inputs, chunk, HAS_BIASES); },
-        sums);
-    weights.release();
-  } else {
-    u32 chunk = weights.acquire<S>(layer, LEFT);
-    auto start = [&] { multiply_parts<S, GROUP_COUNT>(sums, inputs, chunk); };
-    if constexpr (STEPS <= 2) run_products(inputs, start, sums);
-    else start();
-    weights.release();
-    bool is_suspect = false;
-    with_biases(
-        [](float& sum, float bias) { sum = fmaf(sum, 1 / EXACT_SCALE / EXACT_SCALE, bias); });
-#pragma unroll
-    for (auto& slab : sums) is_suspect |= may_be_non_finite(slab);
-    if (__builtin_expect(__any_sync(~0u, is_suspect), false))
-      redo_non_finite<S, LEFT, GROUP_COUNT>(p.weights[layer], inputs, biases, sums);
   }
+
+  __forceinline__ void pin_sums() {
+    pin(sums);
+    if constexpr (FIRST_RUN < STEPS) pin(second_run);
+  }
+
+ public:
+  __forceinline__ void start(int layer, const Weights& weights, Inputs<S::K>& inputs) {
+    constexpr bool STARTS_FROM_BIASES = HAS_BIASES && PARTS == 1;
+    if constexpr (STARTS_FROM_BIASES)
+      with_biases(layer, [](float& sum, float bias) { sum = bias; });
+    u32 chunk = weights.acquire<S>(layer, S::BRANCHES * LEFT);
+    if constexpr (USES_WGMMA) {
+      // Without this the compiler would finish making the operands between the wgmma instructions.
 #pragma unroll
-  for (int group = 0; group < GROUP_COUNT; ++group)
+      for (auto& fragment : inputs.fragments[0])
 #pragma unroll
-    for (int e = 0; e < 2 * LANE_ROWS; ++e)
-      z[group % S::BRANCHES].at[e / 2 * COLUMNS / 4 + group / S::BRANCHES * 2 + e % 2] =
-          sums[e / 4][4 * group + e % 4];
-}
+        for (auto& part : fragment.parts) pin(part.at);
+      pin_sums();
+      fence_for_products();
+      start_steps<S, 0, FIRST_RUN, GROUP_COUNT>(sums, inputs, chunk, STARTS_FROM_BIASES);
+      start_steps<S, FIRST_RUN, STEPS, GROUP_COUNT>(second_run, inputs, chunk, false);
+      commit_products();
+      weights.end_turn();
+    } else if constexpr (PARTS == 1) {
+      start_steps<S, 0, STEPS, GROUP_COUNT>(sums, inputs, chunk, STARTS_FROM_BIASES);
+    } else {
+      multiply_in_runs<S, GROUP_COUNT>(sums, inputs, chunk);
+    }
+  }
+
+  __forceinline__ void finish(const Arguments& p, int layer, Weights& weights,
+                              const Inputs<S::K>& inputs,
+                              LaneTile<float, COLUMNS> (&z)[S::BRANCHES]) {
+    if constexpr (USES_WGMMA) wait_for_products<0>(), pin_sums();
+    weights.release<S>();
+    if constexpr (PARTS > 1) {
+      if constexpr (USES_WGMMA && FIRST_RUN < STEPS) add_to<0, GROUP_COUNT>(sums, second_run);
+      constexpr float UNSCALE = 1 / (EXACT_SCALE * EXACT_SCALE);
+      with_biases(layer, [](float& sum, float bias) { sum = fmaf(sum, UNSCALE, bias); });
+      bool is_suspect = false;
+#pragma unroll
+      for (auto& slab : sums) is_suspect |= may_be_non_finite(slab);
+      const float* biases = biases_of<S>(layer) + S::BRANCHES * LEFT;
+      if (__builtin_expect(__any_sync(~0u, is_suspect), false))
+        redo_non_finite<S, LEFT, GROUP_COUNT>(p.weights[layer], inputs, biases, sums);
+    }
+#pragma unroll
+    for (int group = 0; group < GROUP_COUNT; ++group)
+#pragma unroll
+      for (int e = 0; e < 2 * LANE_ROWS; ++e)
+        z[group % S::BRANCHES].at[e / 2 * COLUMNS / 4 + group / S::BRANCHES * 2 + e % 2] =
+            sums[e / 4][4 * group + e % 4];
+  }
+};

@@ -4,15 +4,19 @@ import itertools
 from typing import NamedTuple
 
 from fuselt._dtypes import FLOAT32, DType
+from fuselt._jit.wgmma import SWIZZLE_BYTES
 from fuselt._plan.target import Target
-from fuselt._problem.network import Network
+from fuselt._plan.work import activation_instructions
+from fuselt._problem.network import Network, is_stored
 from fuselt._problem.sizes import ceil_div, round_up, static
 
+CHUNK = 64  # the product's columns that a warp computes at a time. wgmma is slow with fewer
 _PADDING = 16  # every width is padded to a multiple of this
-_SM_REGISTERS = 1 << 16
-_SPARE_REGISTERS = 40  # for addresses and the activation
-_MOST_WARPS = 16
-_LEAST_STAGES, _MOST_STAGES = 2, 8
+_SM_REGISTERS, _THREAD_REGISTERS = 1 << 16, 256
+_STREAMING_REGISTERS = 216  # of a consumer thread; see network.cu
+_SHORT_ACTIVATION = 6  # instructions
+_MOST_WARPS = 24
+_LEAST_STAGES, _GOOD_STAGES, _MOST_STAGES = 2, 3, 8
 _BARRIER_BYTES = 16 * _MOST_STAGES
 
 
@@ -22,11 +26,19 @@ class LayerShape(NamedTuple):
     k: int
     n: int
     branches: int
+    is_k_major: bool
+    is_resident: bool = True  # or else its weight is streamed
 
     @property
     def columns(self) -> int:
         """The columns of its product."""
         return self.branches * self.n
+
+    def lines(self, columns: int) -> int:
+        """Return the lines of shared memory that the weight's rows for that many columns take."""
+        if self.is_k_major:
+            return ceil_div(self.k, CHUNK) * columns
+        return ceil_div(columns, CHUNK) * self.k
 
 
 class Form(NamedTuple):
@@ -34,11 +46,6 @@ class Form(NamedTuple):
 
     uses_wgmma: bool
     warp_rows: int
-
-    @property
-    def chunk(self) -> int:
-        """The product's columns that a warp computes at a time. wgmma is slow with fewer."""
-        return 64 if self.uses_wgmma else 32
 
     @property
     def group_rows(self) -> int:
@@ -57,6 +64,21 @@ class Form(NamedTuple):
 FORMS = {str(form): form for form in (Form(True, 16), Form(False, 16), Form(False, 32))}
 
 
+def _spare_registers(network: Network, form: Form) -> int:
+    """Return what a thread needs for addresses, operands in flight and the activation."""
+    epilogues = [layer.problem.epilogue for layer in network.layers]
+    is_long = any(
+        activation_instructions(each, each.out.dtype) > _SHORT_ACTIVATION for each in epilogues
+    )
+    # The arrays that a hidden layer reads or writes, such as those of training.
+    arrays = max(
+        sum(is_stored(view) and name != "bias" for name, view in each.arrays())
+        for each in epilogues[:-1]
+    )
+    tile = CHUNK * form.warp_rows * network.layers[0].problem.dtype.itemsize // 128
+    return (24 if form.uses_wgmma else 48) + 16 * is_long + arrays * tile
+
+
 class Shape(NamedTuple):
     """One network in one form. Shared memory has the weights, biases, column sums and barriers."""
 
@@ -64,6 +86,7 @@ class Shape(NamedTuple):
     dtype: DType
     layers: tuple[LayerShape, ...]
     sums_columns: bool
+    spare_registers: int  # for all but the activations and the accumulators
     stages: int  # of the ring through which the weights stream, or 0 if they all fit
 
     @classmethod
@@ -75,18 +98,31 @@ class Shape(NamedTuple):
                 round_up(static(each.k), _PADDING),
                 round_up(static(each.out.shape[-1]), _PADDING),
                 each.activation.branches,
+                not each.b.prefers_column_major,
             )
             for each in problems
         )
         sums_columns = any(layer.column_sums for layer in network.layers)
-        shape = cls(form, problems[0].dtype, layers, sums_columns, 0)
+        shape = cls(
+            form, problems[0].dtype, layers, sums_columns, _spare_registers(network, form), 0
+        )
         if shape.total_bytes > target.shared_bytes:
-            shape = shape._replace(stages=_LEAST_STAGES)
-            more = (target.shared_bytes - shape.total_bytes) // shape.stage_bytes
-            if more < 0:
+            # The first and last layers are usually small, and often slow to load.
+            shape = shape._streaming(target, range(1, len(layers) - 1))
+            if shape.stages < _GOOD_STAGES:
+                shape = shape._streaming(target, range(len(layers)))
+            if shape.stages < _LEAST_STAGES:
                 return None
-            shape = shape._replace(stages=min(_LEAST_STAGES + more, _MOST_STAGES))
-        return shape if shape.registers <= 255 else None
+        return shape if form.warp_rows == 16 or shape.registers <= _THREAD_REGISTERS else None
+
+    def _streaming(self, target: Target, streamed: range) -> "Shape":
+        """Return the shape that streams these layers, through as many stages as fit."""
+        layers = (
+            layer._replace(is_resident=i not in streamed) for i, layer in enumerate(self.layers)
+        )
+        shape = self._replace(layers=tuple(layers), stages=1)
+        more = (target.shared_bytes - shape.total_bytes) // shape.stage_bytes if streamed else -1
+        return shape._replace(stages=min(1 + more, _MOST_STAGES))
 
     @property
     def parts(self) -> int:
@@ -96,18 +132,25 @@ class Shape(NamedTuple):
     @property
     def registers(self) -> int:
         """Roughly how many registers a consumer thread needs."""
-        sums = self.form.chunk * (2 if self.dtype == FLOAT32 else 1) / 2
+        sums = CHUNK * (2 if self.dtype == FLOAT32 else 1) / 2
         kept = [layer.n * self.dtype.itemsize / 8 for layer in self.layers[:-1]] + [0]
         pairs = zip(self.layers, kept, strict=True)
         most = max(layer.k * self.parts / 4 + max(out - sums / 4, 0) for layer, out in pairs)
-        return round((most + sums) * self.form.warp_rows / 16) + _SPARE_REGISTERS
+        return round((most + sums) * self.form.warp_rows / 16) + self.spare_registers
 
     @property
     def consumer_warps(self) -> int:
         """The warps that multiply."""
         if self.stages:  # without `setmaxnreg`, the producer takes the place of one of them
             return 8 if self.form.uses_wgmma else 7
-        return min(_MOST_WARPS, _SM_REGISTERS // 128 // self.registers * 4)
+        registers = min(round_up(self.registers, 8), _THREAD_REGISTERS)
+        return min(_MOST_WARPS, _SM_REGISTERS // 128 // registers * 4)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a warp has two chunks in flight, since too few warps hide each other's waits."""
+        has_room = self.parts == 1 and self.registers + CHUNK // 2 <= _STREAMING_REGISTERS
+        return self.form.uses_wgmma and self.stages > 0 and has_room
 
     @property
     def producer_warps(self) -> int:
@@ -116,12 +159,13 @@ class Shape(NamedTuple):
 
     def weight_bytes(self, layer: LayerShape) -> int:
         """Return the size of a layer's weight in shared memory."""
-        return layer.columns * layer.k * 2 * self.parts
+        return layer.lines(layer.columns) * SWIZZLE_BYTES * self.parts
 
     @property
     def first_bytes(self) -> list[int]:
-        """Where each weight starts if they all fit, and where the last ends."""
-        return [*itertools.accumulate(map(self.weight_bytes, self.layers), initial=0)]
+        """Where each resident weight starts, and where the last ends. The ring comes first."""
+        sizes = (self.weight_bytes(layer) * layer.is_resident for layer in self.layers)
+        return [*itertools.accumulate(sizes, initial=self.stages * self.stage_bytes)]
 
     @property
     def first_columns(self) -> list[int]:
@@ -131,17 +175,19 @@ class Shape(NamedTuple):
     @property
     def chunks(self) -> int:
         """The chunks in one pass over the layers."""
-        return sum(ceil_div(layer.columns, self.form.chunk) for layer in self.layers)
+        return sum(ceil_div(layer.columns, CHUNK) for layer in self.layers)
 
     @property
     def stage_bytes(self) -> int:
-        """The size of the largest chunk."""
-        return self.form.chunk * max(layer.k for layer in self.layers) * 2 * self.parts
+        """The size of the largest chunk that is streamed."""
+        streamed = (layer for layer in self.layers if not layer.is_resident)
+        lines = max((layer.lines(min(CHUNK, layer.columns)) for layer in streamed), default=0)
+        return lines * SWIZZLE_BYTES * self.parts
 
     @property
     def biases_offset(self) -> int:
         """Where the biases start."""
-        return self.stages * self.stage_bytes or self.first_bytes[-1]
+        return self.first_bytes[-1]
 
     @property
     def sums_offset(self) -> int:

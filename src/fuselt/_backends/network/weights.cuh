@@ -1,37 +1,45 @@
 // The weights and biases in shared memory. They are read from wherever the caller holds them.
 //
-// If all the weights fit, each block loads them once. Otherwise STREAMS is set: producer warps load
-// them again for each pass over the layers, one chunk to each stage of a ring buffer.
+// Each block loads a weight once if it fits, and the layer is then S::IS_RESIDENT. If any does not,
+// STREAMS is set: producer warps load those again for each pass over the layers, one chunk to each
+// stage of a ring buffer.
 //
-// A weight is stored as wgmma's unswizzled core matrices, which ldmatrix can read too. Each is 8 of
-// the weight's rows by 8 of K, in the order that the weight has in global memory. A group is all
-// the core matrices of 8 rows, ordered by part (see fragments.cuh) and then along K. With a gated
-// activation, the groups come from the weight's two halves in turn.
+// A chunk is up to 64 of a weight's rows, in 128-byte lines with the 128-byte swizzle, which both
+// wgmma and ldmatrix can read. The lines run the same way as in global memory. If S::IS_K_MAJOR, a
+// line has 64 of one row's K, and the lines of all the rows come before the next 64. Otherwise a
+// line has one k of every row. Each part of a float32 (see fragments.cuh) follows the one before.
+// With a gated activation, the rows come from the weight's two halves in turn, 8 at a time.
 
 #include "async_copy.cuh"
 #include "fragments.cuh"
 #include "lane_tile.cuh"
 #include "ring.cuh"
+#include "warpgroup.cuh"
 
-constexpr int PARTS = part_count<Source>, CORE_BYTES = 128;
+constexpr int PARTS = part_count<Source>, CHUNK = 64;
+constexpr int LOADERS = STREAMS && !USES_WGMMA ? 32 : 128;  // the threads that load one chunk
 
+// The columns of a layer's product, after padding.
 template <class S>
-constexpr int PART_BYTES = padded(S::K) / 8 * CORE_BYTES;
-template <class S>
-constexpr int GROUP_BYTES = PARTS * PART_BYTES<S>;
-template <class S>
-constexpr int GROUPS = S::BRANCHES * padded(S::N) / 8;
+constexpr int PRODUCT_COLUMNS = S::BRANCHES * padded(S::N);
 
-// Return how many of the output's columns the chunk that starts at `left` has.
-template <class S>
-constexpr int chunk_columns(int left) {
-  return padded(S::N) - left < CHUNK / S::BRANCHES ? padded(S::N) - left : CHUNK / S::BRANCHES;
-}
+// A chunk of ROWS rows.
+template <class S, int ROWS>
+struct Chunk {
+  static constexpr int LINES = S::IS_K_MAJOR ? (S::K + 63) / 64 * ROWS : padded(S::K);
+  static constexpr int PART_BYTES = LINES * SWIZZLE_BYTES, BYTES = PARTS * PART_BYTES;
 
-// Return where a layer starts among the padded columns of all the layers' products.
+  // Return where the 8 elements from `row` and `k` on are. One of the two is a multiple of 8.
+  static __forceinline__ u32 offset(u32 row, u32 k) {
+    u32 line = S::IS_K_MAJOR ? k / 64 * ROWS + row : k, along = S::IS_K_MAJOR ? k % 64 : row;
+    return line * SWIZZLE_BYTES + (along / 8 ^ line % 8) * 16;
+  }
+};
+
+// Return where a layer starts among the columns of all the layers' products.
 template <class S>
 __forceinline__ int column_offset(int layer) {
-  return S::FIRST_COLUMN + (layer - S::FIRST) * 8 * GROUPS<S>;
+  return S::FIRST_COLUMN + (layer - S::FIRST) * PRODUCT_COLUMNS<S>;
 }
 
 template <class S>
@@ -39,9 +47,10 @@ __forceinline__ float* biases_of(int layer) {
   return reinterpret_cast<float*>(shared_memory + BIASES_OFFSET) + column_offset<S>(layer);
 }
 
+// Return where the chunk that starts at the product's column `first` is, unless it is streamed.
 template <class S>
-__forceinline__ int resident_offset(int layer) {
-  return S::FIRST_BYTE + (layer - S::FIRST) * GROUPS<S> * GROUP_BYTES<S>;
+__forceinline__ int resident_offset(int layer, int first) {
+  return S::FIRST_BYTE + (layer - S::FIRST) * S::BYTES + first / CHUNK * Chunk<S, CHUNK>::BYTES;
 }
 
 // Call `visit(S{}, layer)` for each layer in turn.
@@ -53,50 +62,74 @@ __forceinline__ void for_each_layer(Visit visit) {
   if constexpr (!S::IS_LAST) for_each_layer<I + 1>(visit);
 }
 
-// Copy COUNT groups from group `first` on to `to`, as one of LOADERS threads. Each item is one line
-// of a core matrix. The matrix is the weight's transpose unless S::IS_K_MAJOR, so that a line is
-// always part of one of its rows.
-template <class S, int COUNT, int LOADERS>
-__forceinline__ void load_groups(const Matrix& matrix, int first, char* to, int thread) {
+// Copy the ROWS rows of a chunk, from the product's column `first` on, to `to`. The matrix is the
+// weight's transpose unless S::IS_K_MAJOR. Eight threads copy each line, 8 elements each.
+template <class S, int ROWS>
+__forceinline__ void load_rows(const Matrix& matrix, int first, char* to, u32 thread) {
   using Weight = typename S::Weight;
-  constexpr int DEPTH = padded(S::K) / 8, ITEMS = COUNT * DEPTH * 8;
   constexpr bool IS_ASYNC = S::IS_ALIGNED && same<Weight, Source> && PARTS == 1;
-  constexpr int TURNS = (ITEMS + LOADERS - 1) / LOADERS, MOST = IS_ASYNC || S::IS_ALIGNED ? 4 : 2;
-  constexpr int BATCH = TURNS < MOST ? TURNS : MOST;  // the items that a thread has in flight
+  constexpr int AT_ONCE = LOADERS / 8, TURNS = Chunk<S, ROWS>::LINES / AT_ONCE;
+  // The turns whose loads a thread has in flight, if they go through its registers.
+  constexpr int MOST = (S::IS_ALIGNED ? 4 : 2) * (LOADERS == 32 ? 2 : 1);
+  constexpr int BATCH = TURNS < MOST ? TURNS : MOST;
 #pragma unroll 1
-  for (int start = thread; start < ITEMS; start += BATCH * LOADERS) {
-    Vector<Weight, 8> lines[BATCH] = {};
-    char* places[BATCH];
+  for (u32 start = 0; start < TURNS; start += BATCH) {
+    Vector<Weight, 8> vectors[BATCH] = {};
+    auto for_each_vector = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      u32 item = start + i * LOADERS, line = item % 8, core = item / 8;
-      u32 group = S::IS_K_MAJOR ? core / DEPTH : core % COUNT;
-      u32 k = (S::IS_K_MAJOR ? core % DEPTH : core / COUNT) * 8;
-      u32 half = (first + group) % S::BRANCHES * S::N, n = (first + group) / S::BRANCHES * 8;
-      (S::IS_K_MAJOR ? n : k) += line;
-      places[i] = to + group * GROUP_BYTES<S> + k / 8 * CORE_BYTES + line * 16;
-      if (item >= ITEMS) continue;
-      Row row = Rows::row(S::IS_K_MAJOR ? half + n : k);
-      int column = S::IS_K_MAJOR ? k : half + n, stop = S::IS_K_MAJOR ? S::K : half + S::N;
-      bool exists = n < S::N && k < S::K;
-      if constexpr (IS_ASYNC)
-        copy_async<16>(places[i], row_start(matrix, row) + 2 * column, exists);
+      for (int i = 0; i < BATCH; ++i) {
+        u32 top = (start + i) * AT_ONCE, along = thread % 8 * 8;
+        u32 row = S::IS_K_MAJOR ? top % ROWS + thread / 8 : along;
+        u32 k = S::IS_K_MAJOR ? top / ROWS * 64 + along : top + thread / 8;
+        if (row < ROWS && k < padded(S::K) && start + i < TURNS)
+          visit(vectors[i], row, k, to + Chunk<S, ROWS>::offset(row, k));
+      }
+    };
+    for_each_vector([&](auto& vector, u32 row, u32 k, char* place) {
+      u32 half = row / 8 % S::BRANCHES * S::N;
+      u32 n = first / S::BRANCHES + row / 8 / S::BRANCHES * 8 + row % 8;
+      Row line = Rows::row(S::IS_K_MAJOR ? half + n : k);
+      int column = S::IS_K_MAJOR ? k : half + n;
+      bool exists = (S::N % 16 == 0 || n < S::N) && (S::K % 16 == 0 || k < S::K);
+      if constexpr (IS_ASYNC) copy_async<16>(place, row_start(matrix, line) + 2 * column, exists);
       else if (exists)
-        lines[i] = PendingLoad<Weight, 8, S::IS_ALIGNED>(matrix, row, column, stop).values();
-    }
+        vector = PendingLoad<Weight, 8, S::IS_ALIGNED>(matrix, line, column,
+                                                       S::IS_K_MAJOR ? S::K : half + S::N)
+                     .values();
+    });
+    if constexpr (!IS_ASYNC)
+      for_each_vector([&](auto& vector, u32, u32, char* place) {
+        auto values = convert_all<Source>(vector);
+        Vector<u32, PARTS> pairs[4];
 #pragma unroll
-    for (int i = 0; i < BATCH && !IS_ASYNC; ++i) {
-      if (start + i * LOADERS >= ITEMS) continue;
-      auto values = convert_all<Source>(lines[i]);
-      Vector<u32, PARTS> pairs[4];
+        for (int w = 0; w < 4; ++w)
+          pairs[w] = pair_in_parts(values.at[2 * w], values.at[2 * w + 1]);
 #pragma unroll
-      for (int w = 0; w < 4; ++w) pairs[w] = pair_in_parts(values.at[2 * w], values.at[2 * w + 1]);
-#pragma unroll
-      for (int part = 0; part < PARTS; ++part)
-        *reinterpret_cast<uint4*>(places[i] + part * PART_BYTES<S>) = {
-            pairs[0].at[part], pairs[1].at[part], pairs[2].at[part], pairs[3].at[part]};
-    }
+        for (int part = 0; part < PARTS; ++part)
+          *reinterpret_cast<uint4*>(place + part * Chunk<S, ROWS>::PART_BYTES) = {
+              pairs[0].at[part], pairs[1].at[part], pairs[2].at[part], pairs[3].at[part]};
+      });
   }
+}
+
+// Call `visit(resident offset, load)` for each resident chunk in turn, or for each streamed one.
+// `load(offset)` copies the chunk to there.
+template <bool IS_RESIDENT, class Visit>
+__forceinline__ void for_each_chunk(const Arguments& p, Visit visit) {
+  for_each_layer([&](auto segment, int layer) {
+    using S = decltype(segment);
+    constexpr int REST = PRODUCT_COLUMNS<S> % CHUNK;
+    if constexpr (S::IS_RESIDENT == IS_RESIDENT)
+#pragma unroll 1
+      for (int first = 0; first < PRODUCT_COLUMNS<S>; first += CHUNK)
+        visit(resident_offset<S>(layer, first), [&](int offset) {
+          char* to = shared_memory + offset;
+          if (first + CHUNK <= PRODUCT_COLUMNS<S>)
+            load_rows<S, CHUNK>(p.weights[layer], first, to, threadIdx.x % LOADERS);
+          else if constexpr (REST > 0)
+            load_rows<S, REST>(p.weights[layer], first, to, threadIdx.x % LOADERS);
+        });
+  });
 }
 
 // Wait until all but the latest PENDING groups of this thread's copies can be multiplied.
@@ -106,86 +139,95 @@ __forceinline__ void finish_loads() {
   if constexpr (USES_WGMMA) fence_for_tma();
 }
 
-// Load the biases, and the weights too unless they are streamed. The whole block must call this.
+// Load the biases and the resident weights. The whole block must call this.
+// Different warps take different chunks and biases, so that the loads' latencies overlap.
 __forceinline__ void prepare_weights(const Arguments& p) {
-  if (STREAMS && threadIdx.x == 0) Ring::initialize(CONSUMER_WARPS, THREADS / 32 - CONSUMER_WARPS);
-  if constexpr (!STREAMS)
-    for_each_layer([&](auto segment, int layer) {
-      using S = decltype(segment);
-      char* to = shared_memory + resident_offset<S>(layer);
-      load_groups<S, GROUPS<S>, THREADS>(p.weights[layer], 0, to, threadIdx.x);
-    });
+  if (STREAMS && threadIdx.x == 0) Ring::initialize(CONSUMER_WARPS, LOADERS / 32);
+  u32 number = 0;
+  for_each_chunk<true>(p, [&](int offset, auto load) {
+    if (number++ % (THREADS / LOADERS) == threadIdx.x / LOADERS) load(offset);
+  });
   commit_copies();
-  // Each warp takes another layer's bias, so that their latencies overlap.
   for_each_layer([&](auto segment, int layer) {
     using S = decltype(segment);
     if (layer % (THREADS / 32) != threadIdx.x / 32) return;
 #pragma unroll
-    for (int turn = 0; turn < (8 * GROUPS<S> + 31) / 32; ++turn) {
-      int place = 32 * turn + lane(), group = place / 8, n = group / S::BRANCHES * 8 + place % 8;
+    for (int first = 0; first < PRODUCT_COLUMNS<S>; first += 32) {
+      int place = first + lane();
+      int half = place / 8 % S::BRANCHES * S::N, n = place / 8 / S::BRANCHES * 8 + place % 8;
       typename S::Bias bias = {};
       if (n < S::N && p.biases[layer].data)
-        bias = element<typename S::Bias>(p.biases[layer], Rows::row(0),
-                                         group % S::BRANCHES * S::N + n);
-      if (group < GROUPS<S>) biases_of<S>(layer)[place] = widen(convert<typename S::Result>(bias));
+        bias = element<typename S::Bias>(p.biases[layer], Rows::row(0), half + n);
+      if (place < PRODUCT_COLUMNS<S>)
+        biases_of<S>(layer)[place] = widen(convert<typename S::Result>(bias));
     }
   });
   finish_loads<0>();
   __syncthreads();
 }
 
-// The producers' loop. They announce each stage only after they have started to load the next.
+// The producers' loop. With enough stages, they announce each only after they have started to load
+// the next.
 __forceinline__ void stream_weights(const Arguments& p, i64 passes) {
-  constexpr int LOADERS = STREAMS ? THREADS - 32 * CONSUMER_WARPS : 32;
-  int thread = threadIdx.x - 32 * CONSUMER_WARPS;
-  Ring ring(0), previous = ring;
-  bool has_previous = false;
-  auto announce = [&] {
-    __syncwarp();
-    if (has_previous) previous.mark_full();
-  };
+  constexpr int LAG = STAGES > 2 && PARTS == 1;
+  Ring ring(0), announced(0);
+  bool is_first = true;
+  auto announce = [&] { __syncwarp(), announced.mark_full(), announced.advance(); };
 #pragma unroll 1
   for (; passes > 0; --passes)
-    for_each_layer([&](auto segment, int layer) {
-      using S = decltype(segment);
-      constexpr int WHOLE = CHUNK / 8, REST = GROUPS<S> % WHOLE;
-#pragma unroll 1
-      for (int first = 0; first < GROUPS<S>; first += WHOLE) {
-        ring.wait_until_empty();
-        char* to = shared_memory + ring.stage_offset();
-        if (first + WHOLE <= GROUPS<S>)
-          load_groups<S, WHOLE, LOADERS>(p.weights[layer], first, to, thread);
-        else if constexpr (REST > 0)
-          load_groups<S, REST, LOADERS>(p.weights[layer], first, to, thread);
-        commit_copies();
-        finish_loads<1>();
-        announce();
-        previous = ring, has_previous = true, ring.advance();
-      }
+    for_each_chunk<false>(p, [&](int, auto load) {
+      ring.wait_until_empty();
+      load(ring.stage_offset());
+      commit_copies();
+      finish_loads<LAG>();
+      if (!(LAG && is_first)) announce();
+      is_first = false, ring.advance();
     });
   finish_loads<0>();
-  announce();
+  if (LAG && !is_first) announce();
 }
 
-// A consumer warp's access to the chunks, which it must take in order.
+// A consumer warp's access to the chunks, which it must take in order. Two warpgroups that wait for
+// the same stages would fall into step, and leave the tensor cores idle during their activations.
+// So they take turns.
 class Weights {
+  static constexpr bool TAKES_TURNS = STREAMS && USES_WGMMA && EXP_TURNS;
   Ring ring{0};
+  int warpgroup;
 
  public:
-  // Return the shared address of the chunk that starts at the output's column `left`.
-  template <class S>
-  __forceinline__ u32 acquire(int layer, int left) const {
-    if constexpr (STREAMS) ring.wait_until_full();
-    int offset = resident_offset<S>(layer) + left / 8 * S::BRANCHES * GROUP_BYTES<S>;
-    return STREAMS ? ring.stage_address() : shared_address(offset);
+  __forceinline__ explicit Weights(int warp) : warpgroup(warp / 4) {
+    if (TAKES_TURNS && warpgroup == 1) pass_turn_to(0);
   }
 
+  __forceinline__ ~Weights() {
+    if (TAKES_TURNS && warpgroup == 0) wait_for_turn(0);
+  }
+
+  // Return the shared address of the chunk that starts at the product's column `first`.
+  template <class S>
+  __forceinline__ u32 acquire(int layer, int first) const {
+    if constexpr (!S::IS_RESIDENT) ring.wait_until_full();
+    if constexpr (TAKES_TURNS) wait_for_turn(warpgroup);
+    return S::IS_RESIDENT ? shared_address(resident_offset<S>(layer, first)) : ring.stage_address();
+  }
+
+  // Call this once the chunk's products have been issued, and `release` once they are done.
+  __forceinline__ void end_turn() const {
+    if constexpr (TAKES_TURNS) pass_turn_to(warpgroup + 1);
+  }
+
+  template <class S>
   __forceinline__ void release() {
-    if constexpr (STREAMS) __syncwarp(), ring.release(), ring.advance();
+    if constexpr (!S::IS_RESIDENT) __syncwarp(), ring.release(), ring.advance();
   }
 
   __forceinline__ void skip_pass() {
+    for_each_layer([&](auto segment, int layer) {
+      using S = decltype(segment);
 #pragma unroll 1
-    for (int chunk = 0; chunk < PASS_CHUNKS; ++chunk) ring.wait_until_full(), release();
+      for (int first = 0; first < PRODUCT_COLUMNS<S>; first += CHUNK)
+        acquire<S>(layer, first), end_turn(), release<S>();
+    });
   }
 };

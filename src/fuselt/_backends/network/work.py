@@ -6,6 +6,7 @@ from fuselt._plan.kernels import all_aligned
 from fuselt._plan.target import Target
 from fuselt._plan.work import (
     MMA_SYNC_RATE,
+    Counts,
     Reuse,
     Traffic,
     Work,
@@ -14,66 +15,80 @@ from fuselt._plan.work import (
 )
 from fuselt._problem.network import Network, is_stored
 from fuselt._problem.sizes import ceil_div, upper
+from fuselt._problem.views import View
 
-# On a GPU with no calibration, assume this share of mma.sync's rate. The gain is saved traffic, and
-# Hopper reaches twice this.
+# On a GPU with no calibration, assume this share of mma.sync's rate. Hopper reaches twice this.
 _WORST_EFFICIENCY = 0.4
+_LANES_PER_CLOCK = 128
+_L2_BYTES_PER_CLOCK = 32
+
+
+def _loads(network: Network, shape: Shape, *, is_resident: bool) -> Counts:
+    """Count the clocks of loading the resident weights, or the streamed ones once."""
+    counts = {"bytes": 0.0, "bytes through registers": 0.0, "unaligned bytes": 0.0}
+    for layer, own in zip(network.layers, shape.layers, strict=True):
+        weight = layer.problem.b
+        is_aligned = all_aligned(
+            [weight.transposed() if weight.prefers_column_major else weight], 8
+        )
+        clocks = (own.is_resident == is_resident) * weight.max_bytes / _L2_BYTES_PER_CLOCK
+        counts["bytes"] += clocks
+        counts["bytes through registers"] += clocks * (shape.parts > 1 or not is_aligned)
+        counts["unaligned bytes"] += clocks * (not is_aligned)
+    return counts
+
+
+def _arrays_with_rows(network: Network) -> list[View]:
+    """Return the arrays that the kernel reads or writes row by row."""
+    epilogues = (layer.problem.epilogue for layer in network.layers)
+    arrays = (view for each in epilogues for name, view in each.arrays() if name != "bias")
+    return [network.layers[0].problem.a, *filter(is_stored, arrays)]
 
 
 def work_of(target: Target, sm_count: int, network: Network, shape: Shape) -> Work:
-    """Count what the kernel does on that many SMs."""
+    """Count what the kernel does on that many SMs. Each count is roughly in clocks."""
     problems, form = [layer.problem for layer in network.layers], shape.form
     rows, products = upper(problems[0].m), 1 if shape.parts == 1 else 6
-    block_rows = (
-        ceil_div(ceil_div(rows, form.group_rows), shape.blocks(rows, sm_count)) * form.group_rows
-    )
+    groups = ceil_div(ceil_div(rows, form.group_rows), shape.blocks(rows, sm_count))
+    block_rows = groups * form.group_rows
     passes = ceil_div(block_rows, shape.consumer_warps * form.warp_rows)
-    rate = target.products_per_clock(FLOAT16)
+    rate, arrays = target.products_per_clock(FLOAT16), _arrays_with_rows(network)
     weights = sum(layer.columns * layer.k for layer in shape.layers)
-    loads = weights * (passes if shape.stages else 1)
-    lines = (each.b.transposed() if each.b.prefers_column_major else each.b for each in problems)
-    is_direct = shape.parts == 1 and all_aligned([*lines][1:], 8)
-    arrays = [problems[0].a]
-    arrays += (v for each in problems for _, v in each.epilogue.arrays() if is_stored(v))
-    unaligned = sum(view.max_bytes for view in arrays if not all_aligned([view], 1))
-    pairs = [*zip(problems, shape.layers, strict=True)]
+    activation = sum(
+        layer.n * activation_instructions(each.epilogue, each.out.dtype)
+        for each, layer in zip(problems, shape.layers, strict=True)
+    )
+    unaligned = sum(view.max_shape[-1] for view in arrays if not all_aligned([view], 1))
     of_a_row = {
         "tensor": weights * products / rate,
-        "elements": sum(layer.columns for layer in shape.layers),
-        "activation": sum(
-            layer.n * activation_instructions(each.epilogue, each.out.dtype)
-            for each, layer in pairs
-        ),
-        "moved": sum(view.max_bytes for view in arrays) / rows,
-        "moved unaligned": unaligned / rows,
-        "summed": shape.sums_columns * shape.first_columns[-1],
+        "elements": shape.first_columns[-1] / _LANES_PER_CLOCK,
+        "activation": activation / _LANES_PER_CLOCK,
+        "moved": sum(view.max_shape[-1] for view in arrays) / _LANES_PER_CLOCK,
+        "moved unaligned": unaligned / _LANES_PER_CLOCK,
+        "summed": shape.sums_columns * shape.first_columns[-1] / _LANES_PER_CLOCK,
     }
-    tensor = {
-        "tensor": block_rows * of_a_row["tensor"],
-        "shared loads": block_rows * weights / form.warp_rows,
-    }
+    shared_loads = block_rows / form.warp_rows * weights * shape.parts / 64 * (not form.uses_wgmma)
+    tensor = {"tensor": block_rows * of_a_row["tensor"], "shared loads": shared_loads}
     issue = {f"issued {name}": block_rows * count for name, count in of_a_row.items()}
-    latency = {f"own {name}": passes * form.warp_rows * count for name, count in of_a_row.items()}
-    latency |= {"passes": passes, "chunks": passes * shape.chunks}
-    streaming = {
-        "streamed": loads * (shape.stages > 0),
-        "streamed through registers": loads * (shape.stages > 0) * (not is_direct),
+    latency = {
+        f"own {name}": 4 * passes * form.warp_rows * count for name, count in of_a_row.items()
     }
-    serial = {
-        "launch": 1,
-        "layers": len(problems),
-        "loaded": loads * (not shape.stages),
-        "loaded through registers": loads * (not shape.stages) * (not is_direct),
+    latency |= {"passes": 100 * passes, "chunks": 100 * passes * shape.chunks}
+    streamed = _loads(network, shape, is_resident=False)
+    streaming = {f"streamed {name}": passes * count for name, count in streamed.items()}
+    resident = {
+        f"resident {name}": count
+        for name, count in _loads(network, shape, is_resident=True).items()
     }
-    real = sum(rows * upper(each.n) * upper(each.k) for each in problems) * products
+    serial = {"launch": 1, "layers": 100 * len(problems), **resident}
+    size = sum(view.max_bytes for view in (*arrays, *(each.b for each in problems)))
+    needed = sum(rows * upper(each.n) * upper(each.k) for each in problems) * products
     return Work(
         f"network {type_label(shape.dtype)} on {form.instruction}",
         serial,
         (tensor, issue, latency, streaming),
-        Traffic.of(
-            target, sum(view.max_bytes for view in (*arrays, *(each.b for each in problems)))
-        ),
-        real / rate / target.sm_count,
+        Traffic.of(target, size),
+        needed / rate / target.sm_count,
         is_ours=True,
         worst_efficiency=_WORST_EFFICIENCY * min(1, MMA_SYNC_RATE / rate),
         reuse=Reuse.STEADY,
