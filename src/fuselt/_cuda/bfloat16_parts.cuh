@@ -9,7 +9,7 @@
 // each under 2^-24 of the whole. Tensor cores truncate their running sum, so the smallest products
 // go first, and each short run along K is then added to the total with proper rounding.
 
-constexpr float EXACT_SCALE = 0x1p16f;
+constexpr float EXACT_SCALE = 0x1p16f, EXACT_UNSCALE = 0x1p-32f;  // of a value, and of a product
 
 __forceinline__ float first_of(u32 pair) { return __uint_as_float(pair << 16); }
 __forceinline__ float second_of(u32 pair) { return __uint_as_float(pair & 0xFFFF0000); }

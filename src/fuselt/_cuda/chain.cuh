@@ -66,11 +66,10 @@ class FmaChain {
 template <class Places>
 class MmaChain {
   static constexpr int ROWS = Places::ROWS, SUMS = (V_WIDTH + 7) / 8 * 2;  // a lane's, in each row
-  static constexpr int RUN = Places::COLUMNS % 8 ? 1 : 2;  // blocks of `v` to a rounding
+  // In float32, the tensor cores accumulate this many blocks of `v` before each proper rounding.
+  static constexpr int BLOCKS = Places::COLUMNS % 8 ? 1 : 2;
   using Sums = Total[ROWS][SUMS];
   Sums totals;
-
-  static __forceinline__ int column_of(int sum) { return sum / 2 * 8 + lane() % 4 * 2 + sum % 2; }
 
   template <class Values>
   static __forceinline__ void add_doubles(Sums& sums, const Values& values, const MmaVector* v) {
@@ -88,19 +87,20 @@ class MmaChain {
       }
   }
 
-  // Add the products of RUN blocks, from the lane's j-th column on.
+  // Add the products of BLOCKS blocks, from the lane's j-th column on.
   template <class Values>
-  static __forceinline__ void add_run(Sums& sums, const Values& values, const MmaVector* v, int j) {
-    LeftFragment<Second> left[ROWS / 2][RUN];
+  static __forceinline__ void add_blocks(Sums& sums, const Values& values, const MmaVector* v,
+                                         int j) {
+    LeftFragment<Second> left[ROWS / 2][BLOCKS];
 #pragma unroll
     for (int i = 0; i < ROWS; i += 2)
 #pragma unroll
-      for (int block = 0; block < RUN; ++block)
+      for (int block = 0; block < BLOCKS; ++block)
         left[i / 2][block] = LeftFragment<Second>::of(values[i].at + j + 4 * block,
                                                       values[i + 1].at + j + 4 * block);
     for_each_part_product<part_count<Second>>([&](int own_part, int part) {
 #pragma unroll
-      for (int block = 0; block < RUN; ++block)
+      for (int block = 0; block < BLOCKS; ++block)
 #pragma unroll
         for (int s = 0; s < SUMS; s += 2) {
           MmaVector right = v[mma_vector_index(4 * j + 16 * block, 4 * s, part, lane())];
@@ -119,11 +119,11 @@ class MmaChain {
                                        const Values& values, Sums& sums) const {
     auto flat = bit_cast<Vector<float, ROWS * SUMS>>(sums);
     if (__builtin_expect(!__any_sync(~0u, may_be_non_finite(flat.at)), true)) return;
-    bool is_due = false;  // a total that is already NaN cannot change
+    bool needs_redo = false;  // a total that is already NaN cannot change
 #pragma unroll
     for (int i = 0; i < ROWS * SUMS; ++i)
-      is_due |= !isfinite(sums[i / SUMS][i % SUMS]) & !isnan(totals[i / SUMS][i % SUMS]);
-    if (!__any_sync(~0u, is_due)) return;
+      needs_redo |= !isfinite(sums[i / SUMS][i % SUMS]) & !isnan(totals[i / SUMS][i % SUMS]);
+    if (!__any_sync(~0u, needs_redo)) return;
     Sums exact = {};
 #pragma unroll 1
     for (int k = 0; k < min(4 * Places::COLUMNS, span.columns - offset); ++k) {
@@ -134,8 +134,9 @@ class MmaChain {
         float value = __shfl_sync(~0u, own, k % 8 / 2, 4);
 #pragma unroll
         for (int s = 0; s < SUMS; ++s) {
-          float v =
-              column_of(s) < p.kept ? convert<float>(element<VSource>(p.v, row, column_of(s))) : 0;
+          float v = accumulator_column(s) < p.kept
+                        ? convert<float>(element<VSource>(p.v, row, accumulator_column(s)))
+                        : 0;
           exact[i][s] = fmaf(value, v, exact[i][s]);
         }
       }
@@ -157,16 +158,15 @@ class MmaChain {
     } else {
       Sums of_tile = {};  // tensor cores truncate, so they must not add to the totals themselves
 #pragma unroll
-      for (int j = 0; j < Places::COLUMNS; j += 4 * RUN) {
+      for (int j = 0; j < Places::COLUMNS; j += 4 * BLOCKS) {
         if constexpr (is_half<Second>) {
-          add_run(of_tile, values, v, j);
+          add_blocks(of_tile, values, v, j);
         } else {
-          Sums of_run = {};
-          add_run(of_run, values, v, j);
+          Sums of_blocks = {};
+          add_blocks(of_blocks, values, v, j);
 #pragma unroll
           for (int i = 0; i < ROWS * SUMS; ++i)
-            of_tile[i / SUMS][i % SUMS] +=
-                of_run[i / SUMS][i % SUMS] * (1 / EXACT_SCALE / EXACT_SCALE);
+            of_tile[i / SUMS][i % SUMS] += of_blocks[i / SUMS][i % SUMS] * EXACT_UNSCALE;
         }
       }
       if constexpr (same<Second, float>) redo_non_finite(p, span, offset, values, of_tile);
@@ -179,6 +179,7 @@ class MmaChain {
   __forceinline__ void store(const Arguments& p, const Span& span) const {
 #pragma unroll
     for (int i = 0; i < ROWS * SUMS; ++i)
-      store_total(p, span, Places::row(i / SUMS), column_of(i % SUMS), totals[i / SUMS][i % SUMS]);
+      store_total(p, span, Places::row(i / SUMS), accumulator_column(i % SUMS),
+                  totals[i / SUMS][i % SUMS]);
   }
 };

@@ -4,6 +4,13 @@
 // Lane 4 * g + t holds the accumulators of columns 2 * t and 2 * t + 1. `upper` points to the two
 // in row g, and `lower` to the two in row g + 8.
 
+#include "warp.cuh"
+
+// Return a lane's i-th row and its j-th column, where such tiles are laid side by side. wgmma has
+// the same layout in each warp.
+__forceinline__ int accumulator_row(int i) { return 8 * i + lane() / 4; }
+__forceinline__ int accumulator_column(int j) { return j / 2 * 8 + lane() % 4 * 2 + j % 2; }
+
 // Load four 8 x 8 matrices of 16-bit elements from shared memory, as operands. Each lane passes the
 // address of one row: lanes 0 to 7 for the first matrix, and so on.
 template <bool TRANSPOSES>

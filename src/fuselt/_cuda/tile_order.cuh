@@ -5,7 +5,7 @@
 
 template <bool IS_SCRAMBLED>
 class TileOrder {
-  u32 count, visited = 0, turn = 0, current = 0;
+  u32 count, visited = 0, counter = 0, current = 0;
 
  public:
   __forceinline__ explicit TileOrder(int tiles) : count(tiles) {}
@@ -17,7 +17,7 @@ class TileOrder {
 
   __forceinline__ void advance() {
     if (++visited < count && IS_SCRAMBLED) {
-      do current = __brev(++turn) >> __clz(count - 1);
+      do current = __brev(++counter) >> __clz(count - 1);
       while (current >= count);
     }
   }

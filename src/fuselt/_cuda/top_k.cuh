@@ -18,11 +18,14 @@ template <int LANES>
 class SortedList {
   static constexpr int SLOTS = CAPACITY / LANES;
   using Item = Entry<int>;
-  Item slots[SLOTS], last, ceiling;  // every lane has a copy of the last two
+  Item slots[SLOTS];
+  // Every lane has a copy of the list's last entry, and of the last that earlier launches have
+  // kept.
+  Item last, ceiling;
 
-  static __forceinline__ int place() { return lane() % LANES; }
+  static __forceinline__ int lane_in_row() { return lane() % LANES; }
   static __forceinline__ int rank_of(int slot, int k) {
-    return place() * SLOTS + slot + k - CAPACITY;
+    return lane_in_row() * SLOTS + slot + k - CAPACITY;
   }
 
   static __forceinline__ Item from_lane(Item item, int source) {
@@ -31,8 +34,8 @@ class SortedList {
 
   // Insert an item that is the same in all LANES lanes. Nothing changes unless it beats `last`.
   __forceinline__ void insert(Item item) {
-    Item above = from_lane(slots[SLOTS - 1], place() - 1);
-    bool beats_above = place() > 0 && item.beats(above);
+    Item above = from_lane(slots[SLOTS - 1], lane_in_row() - 1);
+    bool beats_above = lane_in_row() > 0 && item.beats(above);
 #pragma unroll
     for (Item& slot : slots) {
       Item own = slot;
@@ -44,11 +47,11 @@ class SortedList {
   }
 
   // Insert each lane's own item in turn, if it still beats `last` by then.
-  __forceinline__ void offer(Item item) {
-    while (u32 bidders = __ballot_sync(~0u, item.beats(last))) {
-      int source = __ffs(bidders >> lane() - place() | 1 << LANES - 1) - 1;
+  __forceinline__ void insert_each(Item item) {
+    while (u32 candidate_lanes = __ballot_sync(~0u, item.beats(last))) {
+      int source = __ffs(candidate_lanes >> lane() - lane_in_row() | 1 << LANES - 1) - 1;
       insert(from_lane(item, source));
-      if (place() == source) item = Item::padding();
+      if (lane_in_row() == source) item = Item::padding();
     }
   }
 
@@ -93,7 +96,7 @@ class SortedList {
       waiting &= contenders(elements);
       int i = from_right ? 31 - __clz(waiting) : __ffs(waiting) - 1;
       Item item = {key_of(select(elements, i)), index_of(i)};
-      offer(waiting && ceiling.beats(item) ? item : Item::padding());
+      insert_each(waiting && ceiling.beats(item) ? item : Item::padding());
       waiting &= ~(1u << (i & 31)), from_right = !from_right;
     } while (__any_sync(~0u, waiting));
   }

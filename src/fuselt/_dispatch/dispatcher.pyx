@@ -280,12 +280,14 @@ cdef class Dispatcher:
                 call.has_lenders = True
             if is_cupy:
                 operand.device = read_array(&operand.array, array)
-            elif operand.producer == NULL or has_hidden_state(array, guards_autograd):
+            elif operand.producer == NULL or (guards_autograd and needs_autograd(array)):
                 return False
             else:
                 operand.device = read_exchanged(
                     &operand.array, operand.producer, array, operand.flags & WRITTEN != 0
                 )
+                if operand.device != UNREADABLE and is_lazy(array, operand.array.itemsize):
+                    return False
             if operand.device == UNREADABLE:
                 return False
         return True
@@ -381,14 +383,15 @@ cdef class Dispatcher:
         return checked, values, (<char*>key.words)[:key.size]
 
 
-cdef inline bint has_hidden_state(array, bint guards_autograd) except -1:
-    """Return True if a PyTorch tensor has state that DLPack would drop.
+cdef inline bint needs_autograd(array) except -1:
+    return getattr(array, "requires_grad", False) and records_gradients()
 
-    That state is a lazy negation or conjugation or, with `guards_autograd`, a need for gradients.
-    """
-    if guards_autograd and getattr(array, "requires_grad", False) and records_gradients():
-        return True
-    return hasattr(array, "is_neg") and (array.is_neg() or array.is_conj())
+
+cdef inline bint is_lazy(array, int itemsize) except -1:
+    """Return True if a PyTorch tensor is negated or conjugated lazily, which DLPack would drop."""
+    is_neg = getattr(type(array), "is_neg", None)
+    # Asking takes as long as reading the tensor, and no complex type of ours is under 8 bytes.
+    return is_neg is not None and (is_neg(array) or (itemsize >= 8 and array.is_conj()))
 
 
 cdef inline size_t key_bytes(const Call* call) noexcept:

@@ -49,8 +49,8 @@ def _text(node: Node, nodes: tuple[Node, ...]) -> str:
     if not node.terms:
         return node.label if node.function == INPUT else _literal(float.fromhex(node.label))
     terms = [f"t{term}" for term in node.terms]
-    # Doubling is exact, so fusing it with an addition changes no rounding. That saves every squared
-    # distance an instruction.
+    # Doubling is exact, so fusing it with an addition changes a result only by avoiding an
+    # overflow. That saves every squared distance an instruction.
     for place, term in enumerate(node.terms if node.function == "unfused_add" else ()):
         if (doubled := _doubled_term(nodes[term], nodes)) is not None:
             return f"multiply_add(Work(2), t{doubled}, {terms[1 - place]})"

@@ -1,8 +1,9 @@
 """`mlp`: several layers, each of which means one call of `linear`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from functools import cache
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,9 +18,11 @@ from fuselt._problem.activations import Activation
 from fuselt._problem.epilogue import Epilogue, EpilogueOperand
 from fuselt._problem.network import Layer, Network, unstored
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import static
+from fuselt._problem.sizes import Size, static
 from fuselt._problem.variables import Double, Scalar
 from fuselt._problem.views import View
+
+MatrixOf: TypeAlias = Callable[[str, tuple[Size, ...]], View]
 
 OUTPUT_PREFIX = "the output activation's "  # before the names of its parameters
 
@@ -29,7 +32,23 @@ def numbered(name: str, count: int) -> tuple[str, ...]:
     return tuple(f"{name}[{index}]" for index in range(count))
 
 
-class Use(NamedTuple):
+def matrices_of(builder: Builder, views: Views) -> MatrixOf:
+    """Return a function that broadcasts an operand to a shape, and merges its leading axes.
+
+    That may take a copy, which all the layers then share.
+    """
+
+    @cache
+    def matrix_of(name: str, shape: tuple[Size, ...]) -> View:
+        view = views[name]
+        columns = view.shape[-1] if view.shape else 1
+        matrix = as_matrix(builder, view.broadcast((*shape[:-1], columns)).at_least_2d(), name)
+        return matrix.broadcast((matrix.shape[0], shape[-1]))
+
+    return matrix_of
+
+
+class PrefixedActivation(NamedTuple):
     """An activation, with the prefix of its parameters' names among the operands and scalars."""
 
     activation: Activation
@@ -50,16 +69,15 @@ class Use(NamedTuple):
         names = (name for name in (*self.arrays, *self.numbers) if name in values)
         return {name.removeprefix(self.prefix): values[name] for name in names}
 
-    def operands(self, builder: Builder, views: Views, out: Result) -> dict[str, EpilogueOperand]:
+    def operands(self, matrix_of: MatrixOf, out: Result) -> dict[str, EpilogueOperand]:
         """Return its parameters as the operands of an epilogue whose result is a matrix."""
-
-        def operand(name: str) -> EpilogueOperand:
-            if not (array := self.activation.array_parameters.get(name)):
-                return Scalar(Double(self.prefix + name))
-            whole = views[self.prefix + array].broadcast(out.shape).at_least_2d()
-            return as_matrix(builder, whole, array)
-
-        return {name: operand(name) for name in self.activation.parameters}
+        arrays, prefix = self.activation.array_parameters, self.prefix
+        return {
+            name: matrix_of(prefix + arrays[name], out.shape)
+            if name in arrays
+            else Scalar(Double(prefix + name))
+            for name in self.activation.parameters
+        }
 
 
 @dataclass(frozen=True)
@@ -75,7 +93,11 @@ class NetworkOperation(Operation):
             object.__setattr__(self, name, (*getattr(self, name), *more))
 
     def __post_init__(self) -> None:
-        hidden, last, weights = self.use_in(-1), self.use_in(self.depth - 1), self.weights
+        hidden, last, weights = (
+            self.activation_of(-1),
+            self.activation_of(self.depth - 1),
+            self.weights,
+        )
         arrays = (*hidden.arrays, *last.arrays)
         self._extend(
             operands=(*weights, *arrays),
@@ -90,17 +112,17 @@ class NetworkOperation(Operation):
         """The names of the weights."""
         return numbered("weights", self.depth)
 
-    def use_in(self, layer: int) -> Use:
+    def activation_of(self, layer: int) -> PrefixedActivation:
         """Return a layer's activation."""
         if layer == self.depth - 1:
-            return Use(self.output_activation, OUTPUT_PREFIX)
-        return Use(self.activation, "")
+            return PrefixedActivation(self.output_activation, OUTPUT_PREFIX)
+        return PrefixedActivation(self.activation, "")
 
     def outputs_of(self, arrays: Arrays, out_dtype: DType | None = None) -> list[Result]:
         """Validate each layer as `linear` does, and return the shape and dtype of its output."""
         x, results = arrays["x"], []
         for index, weight in enumerate(self.weights):
-            use, is_last = self.use_in(index), index == self.depth - 1
+            use, is_last = self.activation_of(index), index == self.depth - 1
             given = {"x": x, "weight": arrays[weight], "bias": arrays.get(f"biases[{index}]")}
             given |= {"out": arrays.get("out") if is_last else None, **use.own(arrays)}
             layer = Linear(use.activation, out_dtype if is_last else None, False)
@@ -109,7 +131,8 @@ class NetworkOperation(Operation):
                     "out"
                 ]
             except (TypeError, ValueError) as error:
-                raise type(error)(f"in layer {index}, {error}") from None
+                whose = f"whose x is the output of layer {index - 1}, " * (index > 0)
+                raise type(error)(f"in layer {index}, {whose}{error}") from None
             results.append(result)
             x = unstored(*result)
         return results
@@ -143,10 +166,10 @@ class Mlp(NetworkOperation):
 
     def _layers(self, builder: Builder, views: Views, out: View) -> Iterator[Layer]:
         x, kept = as_matrix(builder, views["x"].at_least_2d(), "x"), self._kept_views(views)
-        kept[-1]["out"] = out
+        kept[-1]["out"], matrix_of = out, matrices_of(builder, views)
         for index, result in enumerate(self.outputs_of(views, self.out_dtype)):
             use, weight, bias = (
-                self.use_in(index),
+                self.activation_of(index),
                 views[self.weights[index]],
                 views.get(f"biases[{index}]"),
             )
@@ -154,7 +177,7 @@ class Mlp(NetworkOperation):
                 use.activation,
                 bias=bias and bias.broadcast((x.shape[0], weight.shape[0])),
                 **{"out": unstored((x.shape[0], result.shape[-1]), result.dtype), **kept[index]},
-                **use.operands(builder, views, result),
+                **use.operands(matrix_of, result),
             )
             yield Layer(Problem(x, weight, promote(x.dtype, weight.dtype), epilogue))
             x = epilogue.out
@@ -175,7 +198,7 @@ class Mlp(NetworkOperation):
         x, kept = arrays["x"], self._kept_arrays(arrays)
         results = self.outputs_of(arrays, self.out_dtype)
         for index, (shape, dtype) in enumerate(results):
-            use, weight = self.use_in(index), arrays[self.weights[index]]
+            use, weight = self.activation_of(index), arrays[self.weights[index]]
             product = host.multiply(x, weight.T, promote(x.dtype, weight.dtype))
             given = {
                 "out": np.empty([*map(static, shape)], dtype),

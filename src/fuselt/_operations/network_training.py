@@ -15,7 +15,7 @@ import numpy as np
 from fuselt._dtypes import REALS, UINT8, Array, DType, accumulator, is_integral
 from fuselt._operations import checks, host
 from fuselt._operations.base import Arrays, Numbers, Result, Views
-from fuselt._operations.network import Mlp, NetworkOperation, numbered
+from fuselt._operations.network import Mlp, NetworkOperation, matrices_of, numbered
 from fuselt._operations.training import BiasForm
 from fuselt._passes.activation_backward import ActivationBackward, activation_backward
 from fuselt._passes.copy import as_matrix
@@ -45,7 +45,10 @@ class _Kept(NamedTuple):
 
 def _kept_by(operation: NetworkOperation, arrays: Arrays) -> Iterator[_Kept]:
     for layer, (shape, dtype) in enumerate(operation.outputs_of(arrays)):
-        activation, is_hidden = operation.use_in(layer).activation, layer < operation.depth - 1
+        activation, is_hidden = (
+            operation.activation_of(layer).activation,
+            layer < operation.depth - 1,
+        )
         if is_hidden:
             yield _Kept(layer, "out", static(shape[-1]), dtype)
         if activation is not IDENTITY and not (is_hidden and activation in FROM_OUTPUT):
@@ -144,7 +147,7 @@ class MlpBackward(NetworkOperation):
 
     def _gradient_in(self, layer: int, kept: Arrays) -> tuple[Activation, Array]:
         """Return the activation whose gradient a layer takes, and the values that it reads."""
-        activation = self.use_in(layer).activation
+        activation = self.activation_of(layer).activation
         if "saved_z" in kept or activation is IDENTITY:
             return reading_values(activation), kept.get("saved_z")
         return FROM_OUTPUT[activation], kept["out"]
@@ -158,7 +161,7 @@ class MlpBackward(NetworkOperation):
             as_matrix(builder, views["dy"].at_least_2d(), "dy"),
             [views[name] for name in self.weights],
         )
-        rows = dy.shape[0]
+        rows, matrix_of = dy.shape[0], matrices_of(builder, views)
 
         def bias_sums(layer: int) -> View | None:
             dbias = views.get(f"dbiases[{layer}]")
@@ -173,7 +176,7 @@ class MlpBackward(NetworkOperation):
 
         (activation, saved), dtype = self._gradient_in(top, kept[top]), outputs[top].dtype
         dz = builder.scratch((rows, weights[top].shape[0]), dtype) if saved else dy
-        parameters = self.use_in(top).operands(builder, views, outputs[top])
+        parameters = self.activation_of(top).operands(matrix_of, outputs[top])
         job = ActivationBackward(
             activation, dtype, dy, saved, saved and dz, bias_sums(top), parameters=parameters
         )
@@ -187,7 +190,7 @@ class MlpBackward(NetworkOperation):
             epilogue = Epilogue.of(
                 gradient_of(activation, output.dtype) if saved else IDENTITY,
                 out=unstored((rows, weights[layer].shape[0]), output.dtype),
-                **self.use_in(layer).operands(builder, views, output),
+                **self.activation_of(layer).operands(matrix_of, output),
                 **{SAVED_OPERAND: saved},
             )
             problem = Problem(
@@ -207,7 +210,7 @@ class MlpBackward(NetworkOperation):
         rows = math.prod(arrays["x"].shape[:-1])
         for layer in reversed(range(self._lowest, self.depth)):
             use, weight, dtype = (
-                self.use_in(layer),
+                self.activation_of(layer),
                 arrays[self.weights[layer]],
                 outputs[layer].dtype,
             )

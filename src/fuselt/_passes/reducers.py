@@ -26,6 +26,7 @@ _WIDEST_SUM = 1 << 18
 _WIDEST_SPAN = 1 << 30
 # Starting a span costs as much as this many columns. A search must fill each row's list again.
 _STARTING_COLUMNS, _STARTING_COLUMNS_PER_K = 64, 300
+_SHARING_SPANS = 8  # blocks that take the same rows of `a`, so that those stay in L2
 _MOST_WAVES = 16  # after this many, the last wave's idle SMs hardly matter
 
 
@@ -59,8 +60,8 @@ class Reducer(NamedTuple):
         if problem.v is None:
             return cls("one value", lanes, dtype)
         dtype = promote(dtype, problem.v.dtype)
-        pays = kept > _MOST_FMA_COLUMNS and (dtype == FLOAT64 or splits_float32)
-        uses_mma = lanes == 4 and (dtype in HALVES or pays)
+        mma_is_faster = kept > _MOST_FMA_COLUMNS and (dtype == FLOAT64 or splits_float32)
+        uses_mma = lanes == 4 and (dtype in HALVES or mma_is_faster)
         least = 8 if uses_mma else _MOST_FMA_COLUMNS if kept > 1 else 1
         return cls("chain", lanes, dtype, kept, max(least, ceil_power(kept)), uses_mma)
 
@@ -73,7 +74,7 @@ class Reducer(NamedTuple):
             return lane_rows * self.capacity * words // (self.lanes if self.uses_mma else 1)
         return lane_rows * (words + 1)
 
-    def passing_registers(self, warp_rows: int) -> int:
+    def temporary_registers(self, warp_rows: int) -> int:
         """Return how many more registers a lane needs while it takes in a tile."""
         if not self.uses_mma or self.dtype == FLOAT64:
             return 0
@@ -105,22 +106,27 @@ class Reducer(NamedTuple):
         return reduced_in_groups(builder, problem.epilogue, width)
 
 
+class Tiles(NamedTuple):
+    """How a kernel's tiles cover a product, and how many spans of them the GPU runs at a time."""
+
+    down: int  # the spans along M, in all the matrices together
+    across: int  # the tiles along N
+    columns: int  # of each tile
+    resident_spans: int
+    rereads_a: bool  # the resident spans' rows of `a` would not stay in L2 from tile to tile
+
+
 @lru_cache(maxsize=1024)
-def tiles_per_span(
-    reducer: Reducer, bands: int, across: int, tile_columns: int, slots: int, least_spans: int
-) -> int:
-    """Return the span's width that finishes soonest, if the GPU runs `slots` spans at a time.
-
-    The product has `bands` ranges of rows, each `across` tiles wide, and each to be divided into at
-    least `least_spans` spans.
-    """
+def tiles_per_span(reducer: Reducer, tiles: Tiles) -> int:
+    """Return the span's width that finishes soonest."""
+    down, across, columns, resident, rereads_a = tiles
     is_search = reducer.kind == "top-k"
-    start = (_STARTING_COLUMNS + is_search * _STARTING_COLUMNS_PER_K * reducer.kept) / tile_columns
-    widest = (_WIDEST_SPAN if is_search else _WIDEST_SUM) // tile_columns
-    least = max(least_spans, ceil_div(across, widest))
-    counts = {max(least, waves * slots // bands) for waves in range(_MOST_WAVES + 1)}
+    start = (_STARTING_COLUMNS + is_search * _STARTING_COLUMNS_PER_K * reducer.kept) / columns
+    widest = (_WIDEST_SPAN if is_search else _WIDEST_SUM) // columns
+    least = max(_SHARING_SPANS if rereads_a else 1, ceil_div(across, widest))
+    counts = {max(least, waves * resident // down) for waves in range(_MOST_WAVES + 1)}
 
-    def time(tiles: int) -> tuple[float, int]:
-        return ceil_div(bands * ceil_div(across, tiles), slots) * (tiles + start), -tiles
+    def time(width: int) -> tuple[float, int]:
+        return ceil_div(down * ceil_div(across, width), resident) * (width + start), -width
 
     return min((ceil_div(across, count) for count in counts), key=time)

@@ -71,15 +71,11 @@ def _order_of(problem: Problem) -> dict[str, Constant]:
     return {"SEEKS_MAX": problem.epilogue.reduction == "largest"}
 
 
-def _rows_of(problem: Problem) -> int:
-    return math.prod(problem.out.max_shape[:-1])
-
-
 def _merge_once(builder: Builder, problem: Problem, runs: Runs, fan: int, out: Runs) -> None:
     target, merged = builder.target, upper(out.number)
-    entries = _rows_of(problem) * merged * fan * runs.length
+    entries = problem.max_rows * merged * fan * runs.length
     probes = (fan > 1) * math.log2(runs.length + 1)
-    size = _rows_of(problem) * upper(runs.number) * runs.length * (problem.out.dtype.itemsize + 8)
+    size = problem.max_rows * upper(runs.number) * runs.length * (problem.out.dtype.itemsize + 8)
     threads = entries * fan / target.sm_count
     counts = {"threads": threads, "probes": threads * probes}
     add_kernel(
@@ -105,7 +101,7 @@ def _merge_once(builder: Builder, problem: Problem, runs: Runs, fan: int, out: R
 def merge_runs(builder: Builder, problem: Problem, runs: Runs, out: Runs) -> None:
     """Add the launches that merge each row's runs into the one run of `out`."""
     # A launch that merges more runs at once does more work, which is free if the GPU is not full.
-    entries = _rows_of(problem) * upper(runs.number) * runs.length
+    entries = problem.max_rows * upper(runs.number) * runs.length
     spare = floor_power(_THREADS_PER_SM * builder.target.sm_count // entries)
     fan = min(max(_LEAST_FAN, spare), _MOST_FAN, ceil_power(upper(runs.number)))
     if fan >= upper(runs.number):
@@ -164,7 +160,7 @@ def select_rows(
     """
     epilogue, target, vector = piece.epilogue, builder.target, vector_width(product.dtype)
     capacity = min(longest_buffer(target, piece), ceil_power(2 * runs.length + ROUND))
-    blocks, entry_bytes = _rows_of(piece) * upper(runs.number), product.dtype.itemsize + 8
+    blocks, entry_bytes = piece.max_rows * upper(runs.number), product.dtype.itemsize + 8
     is_aligned = all_aligned(
         [*vector_arrays(epilogue), product], vector * piece.activation.branches
     )
@@ -199,6 +195,7 @@ def select_rows(
         constants={
             "Source": product.dtype,
             "VECTOR_WIDTH": vector,
+            "LONGEST_ROUND": ROUND,
             "ALIGNED": is_aligned,
             **_order_of(piece),
         },

@@ -14,6 +14,7 @@
 #include "tile_order.cuh"
 
 constexpr int ROUND = THREADS * VECTOR_WIDTH;  // the columns that the block tests at a time
+static_assert(ROUND <= LONGEST_ROUND);
 using Item = Entry<i64>;
 
 class Buffer {
@@ -95,8 +96,8 @@ KERNEL(Arguments p) {
       count = appended;
       __syncthreads();
     }
-    bool is_due = !rounds.has_tile() || count > min(2 * kept + 64, int(p.capacity) - ROUND);
-    if (count > sorted && is_due) {
+    bool must_sort = !rounds.has_tile() || count > min(2 * kept + 64, int(p.capacity) - ROUND);
+    if (count > sorted && must_sort) {
       buffer.sort(count);
       sorted = count = min(count, kept);
       if (count == kept) last = buffer.get(kept - 1);

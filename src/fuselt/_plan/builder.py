@@ -192,8 +192,10 @@ class Builder:
     warnings: set[str] = field(default_factory=set)
     is_provisional: bool = False
     forks: list[Sequence[Any]] = field(default_factory=list)  # as in `DryRun`
-    # How recent products were planned, each after all that its route depended on.
-    precedents: deque[tuple[object, Choice, Any]] = field(default_factory=partial(deque, maxlen=8))
+    # For each of the latest products: a key, the choice in force and the route taken.
+    recent_routes: deque[tuple[object, Choice, Any]] = field(
+        default_factory=partial(deque, maxlen=8)
+    )
     is_dry: bool = False  # steps are only counted, through `charge`
     _launches: list[tuple[Work, float]] = field(default_factory=list)
     _scratch_top: int = 0

@@ -138,7 +138,7 @@ def elementwise_work(
         unaligned=sum(size for view, size in sizes.items() if not _has_aligned_lines(view)),
     )
     largest = max(sizes, key=lambda view: view.max_elements)
-    elements, line = largest.max_elements / target.sm_count, _lines_of(largest).max_shape[-1]
+    elements, line = largest.max_elements / target.sm_count, largest.by_lines().max_shape[-1]
     is_unaligned = traffic.counts["unaligned"] > 0
     arithmetic = {
         "elements": elements,
@@ -149,13 +149,8 @@ def elementwise_work(
     return Work(f"elementwise {kernel}", {"launch": 1}, (arithmetic,), traffic)
 
 
-def _lines_of(view: View) -> View:
-    """Return the view with its contiguous axis last."""
-    return view.transposed() if view.prefers_column_major else view
-
-
 def _has_aligned_lines(view: View) -> bool:
-    lines = _lines_of(view)
+    lines = view.by_lines()
     return (
         alignment_of(lines.alignment(), times(lines.shape[-1], view.dtype.itemsize)) == VECTOR_BYTES
     )

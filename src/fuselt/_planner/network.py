@@ -168,4 +168,5 @@ def _plan_layer(builder: Builder, layer: Layer) -> None:
     routes: list[Route[Problem]] = [Route("gradient in the epilogue", in_the_epilogue)]
     if isinstance(activation, Gradient):
         routes = [*([] if activation.of.gated else routes), Route("gradient in a pass", in_a_pass)]
-    take_cheapest(builder, problem, routes)
+    # The two routes round differently, so the row count must not choose between them.
+    take_cheapest(builder, problem, routes[-1:] if builder.options.batch_invariant else routes)

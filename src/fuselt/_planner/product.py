@@ -13,7 +13,12 @@ from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import upper
 from fuselt._rewrites.batches import simplify_batches
 from fuselt._rewrites.chaining import chain_in_slices, chain_through_scratch
-from fuselt._rewrites.reducing import in_bands, is_too_much_for_passes, reduce_in_a_pass
+from fuselt._rewrites.reducing import (
+    in_bands,
+    is_too_much_for_passes,
+    reduce_in_a_pass,
+    require_few_enough_pieces,
+)
 from fuselt._rewrites.regrouping import can_fold_with_passes, fold_with_passes, regroup
 from fuselt._rewrites.saving import save_from_unrounded_sums, save_in_a_pass
 from fuselt._rewrites.selecting import BYTES_PER_KEPT, select_in_a_pass, select_in_slices
@@ -95,7 +100,8 @@ def _plan_reduction(builder: Builder, problem: Problem) -> None:
             else:
                 route.emit(simplify_batches(band))
 
-        return replace(route, emit=lambda whole: in_bands(builder, whole, emit_band))
+        cuts = problem.v is not None and route.name != UNFUSED
+        return replace(route, emit=partial(in_bands, builder, plan=emit_band, cuts_further=cuts))
 
     rewrite = reduce_in_a_pass
     if problem.v or problem.indices:
@@ -105,7 +111,10 @@ def _plan_reduction(builder: Builder, problem: Problem) -> None:
     has_few_slices = problem.t <= _FEW_SLICES * slice_width(problem)
     if 0 in (problem.k, problem.n):
         banded(unfused).emit(problem)
-    elif has_few_slices and is_too_much_for_passes(problem) and can_fuse(builder, problem):
-        choose(builder, problem, adapt=banded)
-    else:
+    elif not is_too_much_for_passes(problem):
         choose(builder, problem, unfused, adapt=banded)
+    elif can_fuse(builder, problem):
+        choose(builder, problem, None if has_few_slices else unfused, adapt=banded)
+    else:
+        require_few_enough_pieces(problem)
+        banded(unfused).emit(problem)

@@ -33,6 +33,8 @@ _Problem = TypeVar("_Problem", Problem, QuantizedProblem, Network)
 def able_backends(context: Context, problem: AnyProblem | Network) -> Iterator[Backend[Any]]:
     """Yield the backends that can run `problem` and are allowed to, in the list's order."""
     epilogue, forced = problem.epilogue, context.forced
+    if epilogue.reduction == "chain" and not context.options.allow_split_k:
+        return  # a fused chain's spans are a split of its second product's K
     for backend in context.backends:
         if (
             isinstance(problem, backend.problem_type)
@@ -98,8 +100,8 @@ def choose(
 
     The routes are the backends and any `rewrite`. `adapt` may wrap what each of them emits.
     """
-    context, situation = builder.context, _situation(builder, problem)
-    if situation and _follows_precedent(builder, problem, situation):
+    context, route_key = builder.context, _route_key(builder, problem)
+    if route_key and _repeats_recent_route(builder, problem, route_key):
         return
     routes: list[Route[_Problem]] = _backend_routes(builder, problem)
     if not routes:
@@ -125,11 +127,11 @@ def choose(
         routes.append(rewrite)
     with builder.following(choice):
         taken = take_cheapest(builder, problem, [adapt(route) for route in routes])
-    if situation:
-        builder.precedents.append((situation, choice, taken))
+    if route_key:
+        builder.recent_routes.append((route_key, choice, taken))
 
 
-def _situation(builder: Builder, problem: AnyProblem | Network) -> object:
+def _route_key(builder: Builder, problem: AnyProblem | Network) -> object:
     """Return all that a product's route depends on, or None if it must be chosen afresh.
 
     A large reduction has thousands of pieces that differ only in where they start.
@@ -140,10 +142,10 @@ def _situation(builder: Builder, problem: AnyProblem | Network) -> object:
     return anywhere, builder.context, builder.choice
 
 
-def _follows_precedent(builder: Builder, problem: _Problem, situation: object) -> bool:
-    """Take the route of an earlier product in the same situation, and say whether there was one."""
-    for earlier, choice, route in builder.precedents:
-        if earlier == situation:
+def _repeats_recent_route(builder: Builder, problem: _Problem, route_key: object) -> bool:
+    """Take the route of an earlier product that had the same key, and say whether there was one."""
+    for earlier, choice, route in builder.recent_routes:
+        if earlier == route_key:
             with (
                 suppress(NoRouteError, OverBudgetError),
                 builder.scope(),

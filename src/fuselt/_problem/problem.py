@@ -71,6 +71,11 @@ class Problem(NamedTuple):
         return upper(self.m), upper(self.n), upper(self.k)
 
     @property
+    def max_rows(self) -> int:
+        """The most rows that there can be, in all the matrices together."""
+        return upper(self.batches) * upper(self.m)
+
+    @property
     def out(self) -> View:
         """The result."""
         return self.epilogue.out

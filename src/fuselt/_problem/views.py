@@ -169,6 +169,10 @@ class View(NamedTuple):
             padding=(self.padding[1], self.padding[0]),
         )
 
+    def by_lines(self) -> "View":
+        """Return the matrix or its transpose, whichever has its contiguous axis last."""
+        return self.transposed() if self.prefers_column_major else self
+
     def sliced(self, axis: int, start: int, stop: int) -> "View":
         """Return the slice `start:stop` of `axis`, which must be a negative index."""
         rows, columns = self.padding

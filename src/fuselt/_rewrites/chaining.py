@@ -6,9 +6,9 @@ from fuselt._passes.copy import copy
 from fuselt._passes.reducers import slice_width
 from fuselt._plan.builder import SCRATCH_FLOOR, Builder
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import ceil_power, upper
+from fuselt._problem.sizes import ceil_power, floor_power, upper
 from fuselt._rewrites.pieces import cut
-from fuselt._rewrites.reducing import LEAST_COLUMNS, for_each_piece, piece_width
+from fuselt._rewrites.reducing import LEAST_COLUMNS, for_each_piece, in_bands, piece_width
 
 _MOST_PACKED_BYTES = SCRATCH_FLOOR // 2
 _MOST_PACKED_ITEM_BYTES = 8
@@ -36,16 +36,19 @@ def chain_in_slices(builder: Builder, problem: Problem, plan: Callable[[Problem]
 
     Each slice of `v`'s columns computes the first product again.
     """
-    row_bytes = _MOST_PACKED_ITEM_BYTES * ceil_power(slice_width(problem))
-    width = upper(problem.n) if problem.activation.gated else _MOST_PACKED_BYTES // row_bytes
+    columns, items = slice_width(problem), _MOST_PACKED_BYTES // _MOST_PACKED_ITEM_BYTES
+    width = items // ceil_power(columns)
+    if problem.activation.gated:  # N cannot be cut, so the slices must be narrower instead
+        width = upper(problem.n)
+        columns = min(columns, floor_power(items // upper(problem.out.shape[-1])))
 
     def plan_slice(piece: Problem) -> None:
         with builder.scope():
-            _add_up_pieces(builder, piece, width, plan)
+            _add_up_pieces(builder, piece, width, lambda each: in_bands(builder, each, plan))
 
-    if problem.t > slice_width(problem):
-        builder.note(f"takes {slice_width(problem)} columns of v at a time")
-    cut(builder, problem, "t", [*range(0, problem.t, slice_width(problem)), problem.t], plan_slice)
+    if problem.t > columns:
+        builder.note(f"takes {columns} columns of v at a time")
+    cut(builder, problem, "t", [*range(0, problem.t, columns), problem.t], plan_slice)
 
 
 def chain_through_scratch(

@@ -1,12 +1,11 @@
 """Splitting a GEMM with a row reduction into pieces, so that M x N values are never stored."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 
 from fuselt._errors import UnsupportedError
 from fuselt._passes.reduce import PASS_GROUP_WIDTH, combine_partials, partial_results, reduce_rows
-from fuselt._plan.builder import Builder, OverBudgetError
+from fuselt._plan.builder import MAX_STEPS, Builder, OverBudgetError
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Axis, Problem
 from fuselt._problem.sizes import ceil_div, round_up, static, upper
@@ -20,11 +19,6 @@ _MANY_PIECES = 1024
 LEAST_COLUMNS = 8 * PASS_GROUP_WIDTH
 
 
-def row_count(problem: Problem) -> int:
-    """Return the most rows that the problem can have, in all of its matrices."""
-    return math.prod(problem.out.max_shape[:-1])
-
-
 def is_too_much_for_passes(problem: Problem) -> bool:
     """Return True if storing the product in pieces would take too many launches or much scratch.
 
@@ -32,22 +26,48 @@ def is_too_much_for_passes(problem: Problem) -> bool:
     """
     row_bytes = upper(problem.n) * problem.accumulator.itemsize
     is_too_wide = problem.activation.gated and row_bytes > PIECE_BYTES
-    return is_too_wide or row_count(problem) * row_bytes > _MANY_PIECES * PIECE_BYTES
+    return is_too_wide or problem.max_rows * row_bytes > _MANY_PIECES * PIECE_BYTES
 
 
-def in_bands(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
-    """Call `plan` on ranges of rows, halving each until it fits one launch and the scratch."""
-    if problem.out.max_elements <= _MOST_BAND_ELEMENTS or row_count(problem) == 1:
+def require_few_enough_pieces(problem: Problem) -> None:
+    """Raise at once if storing the product in pieces would take more launches than a plan has."""
+    if (
+        2 * problem.max_rows * upper(problem.n) * problem.out.dtype.itemsize
+        > MAX_STEPS * PIECE_BYTES
+    ):
+        raise UnsupportedError(
+            f"this call would take more than {MAX_STEPS} launches, since no kernel can reduce it "
+            "on the fly; pass smaller operands, or two of one type and the default options"
+        )
+
+
+def in_bands(
+    builder: Builder,
+    problem: Problem,
+    plan: Callable[[Problem], None],
+    *,
+    cuts_further: bool = False,
+) -> None:
+    """Call `plan` on ranges of rows, halving each until it fits one launch and the scratch.
+
+    A `plan` that `cuts_further` sees to the size of its own launches.
+    """
+    if problem.out.max_elements <= _MOST_BAND_ELEMENTS or problem.max_rows == 1 or cuts_further:
         with suppress(OverBudgetError), builder.scope():
             plan(problem)
             return
-    if row_count(problem) == 1:
+    if problem.max_rows == 1:
         raise UnsupportedError(
             "one row of this reduction needs more scratch than is allowed; pass fewer columns"
         )
     builder.note("works in pieces, a range of rows at a time")
     axis: Axis = largest_batch_axis(problem) if upper(problem.batches) > 1 else "m"
-    cut_in_half(builder, problem, axis, lambda band: in_bands(builder, band, plan))
+    cut_in_half(
+        builder,
+        problem,
+        axis,
+        lambda band: in_bands(builder, band, plan, cuts_further=cuts_further),
+    )
 
 
 def piece_width(builder: Builder, problem: Problem, value_bytes: int, least: int) -> int:
@@ -55,7 +75,7 @@ def piece_width(builder: Builder, problem: Problem, value_bytes: int, least: int
 
     Raise `OverBudgetError` if there are too many rows for a piece of `least` columns.
     """
-    n, rows, is_gated = upper(problem.n), row_count(problem), problem.activation.gated
+    n, rows, is_gated = upper(problem.n), problem.max_rows, problem.activation.gated
     columns, least = PIECE_BYTES // value_bytes // rows, n if is_gated else min(n, least)
     if columns < least and rows > 1:
         raise OverBudgetError

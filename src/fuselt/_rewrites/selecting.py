@@ -11,7 +11,6 @@ from fuselt._rewrites.reducing import (
     LEAST_COLUMNS,
     for_each_piece,
     piece_width,
-    row_count,
     stored_sums,
 )
 
@@ -53,7 +52,7 @@ def _filter_pieces(builder: Builder, problem: Problem, plan: Callable[[Problem],
     least = _LEAST_COLUMNS_PER_K * problem.t
     width = piece_width(builder, problem, problem.accumulator.itemsize, max(LEAST_COLUMNS, least))
     columns = min(width, upper(problem.out.shape[-1]))
-    wanted = ceil_div(_BLOCKS_PER_SM * builder.target.sm_count, row_count(problem))
+    wanted = ceil_div(_BLOCKS_PER_SM * builder.target.sm_count, problem.max_rows)
     group_width = round_up(max(ceil_div(columns, wanted), least), ROUND)
     runs = Runs.in_scratch(builder, problem, ceil_div(columns, group_width), problem.t)
 

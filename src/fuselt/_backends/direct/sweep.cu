@@ -5,7 +5,7 @@
 //
 // The warps are stacked along M, so that no two share a row. One cp.async pipeline of STAGES stages
 // runs through all of the span's tiles. If K has no more than A_STAGES stages, `a` is loaded only
-// once, and stays in shared memory. IS_SHORT promises that it has only one. With a gated
+// once, and stays in shared memory. HAS_SHORT_K promises that it has only one. With a gated
 // activation, BRANCHES is 2 and a tile takes half of its columns from each half of N.
 //
 // Upper-case names and types that no header declares are set at compile time by sweep.py.
@@ -127,7 +127,10 @@ class Pipeline {
 
  public:
   __forceinline__ Pipeline(const Arguments& p, const Span& block, int tiles)
-      : p(p), block(block), loading(tiles), steps(IS_SHORT ? 1 : (int(p.k) + TILE_K - 1) / TILE_K) {
+      : p(p),
+        block(block),
+        loading(tiles),
+        steps(HAS_SHORT_K ? 1 : (int(p.k) + TILE_K - 1) / TILE_K) {
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; ++stage) load_stage();
   }
@@ -140,10 +143,10 @@ class Pipeline {
       wait_for_copies<STAGES - 2>();
       __syncthreads();
       load_stage();
-      int k_left = has_rows || IS_SHORT ? int(p.k) - step * TILE_K : 0;
+      int k_left = has_rows || HAS_SHORT_K ? int(p.k) - step * TILE_K : 0;
 #pragma unroll
       for (int term = 0; term < TILE_K; term += WarpTile::TERMS) {
-        if (term % (TILE_K / 4) == 0 && (term > 0 || !IS_SHORT) && term >= k_left) break;
+        if (term % (TILE_K / 4) == 0 && (term > 0 || !HAS_SHORT_K) && term >= k_left) break;
         sums.add(a_at(oldest, step), b_at(oldest), top, 0, term);
       }
     }

@@ -9,7 +9,7 @@ from fuselt._backends.direct.tiles import PanelForm
 from fuselt._backends.direct.tiling import load_width
 from fuselt._dtypes import COMPLEX64, FLOAT32, FLOAT64, HALVES, DType
 from fuselt._jit.arguments import Matrix
-from fuselt._passes.reducers import Reducer, tiles_per_span
+from fuselt._passes.reducers import Reducer, Tiles, tiles_per_span
 from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import add_product_kernel, row_vector_bits
 from fuselt._plan.steps import LaunchShape
@@ -27,7 +27,6 @@ _SM_REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
 _SPARE_REGISTERS = {False: 72, True: 88}
 _MOST_WARPS = 20  # on an SM. More would leave each thread too few registers
 _RESERVED_BYTES = 1024  # of shared memory, for each block
-_LEAST_SPANS = 8  # if a wave's rows of `a` would not stay in L2, this many blocks share them
 _MOST_UNROLLED = 4000  # instructions in a tile's epilogue, so that they stay in the cache
 
 
@@ -76,24 +75,24 @@ class Sweep:
         dtype, k = problem.dtype, upper(problem.k)
         lanes = 8 if dtype in (FLOAT32, COMPLEX64) else 4  # as in warp_tile.cuh
         self._reducer = Reducer.of(problem, lanes, splits_float32=False)
-        self._is_short = dtype in (FLOAT32, FLOAT64) and k <= _SHORT_K
-        self._stage_k = _SHORT_K if self._is_short else _STAGE_ROW_BYTES // dtype.itemsize
+        self._has_short_k = dtype in (FLOAT32, FLOAT64) and k <= _SHORT_K
+        self._stage_k = _SHORT_K if self._has_short_k else _STAGE_ROW_BYTES // dtype.itemsize
         self._steps = ceil_div(k, self._stage_k)
         self._a = _form_of(problem.a, problem.m, dtype)
         self._b = _form_of(problem.b, problem.out.shape[-1], dtype)
         self._columns = tile.n // problem.activation.branches
         self._instructions = activation_instructions(problem.epilogue, problem.out.dtype)
         sums = tile.warp_m * tile.n // 32 * problem.accumulator.itemsize // 4
-        held = self._reducer.registers(tile.warp_m) + self._reducer.passing_registers(tile.warp_m)
+        held = self._reducer.registers(tile.warp_m) + self._reducer.temporary_registers(tile.warp_m)
         self._registers = sums + held + _SPARE_REGISTERS[problem.accumulator.itemsize > 4]
 
     @property
     def is_possible(self) -> bool:
         """Whether the kernel fits the SM's registers, shared memory and instruction cache."""
         elements = self._tile.warp_m * self._columns // 32
-        is_short = elements <= 16 or elements * self._instructions <= _MOST_UNROLLED
+        fits_instruction_cache = elements <= 16 or elements * self._instructions <= _MOST_UNROLLED
         fits = self._shared_bytes <= self._target.shared_bytes
-        return fits and is_short and self._registers <= _THREAD_REGISTERS
+        return fits and fits_instruction_cache and self._registers <= _THREAD_REGISTERS
 
     def _panel(self, form: PanelForm, rows: int) -> tuple[int, int]:
         return form.shape(rows, self._stage_k, self._problem.dtype)
@@ -115,7 +114,7 @@ class Sweep:
         return min(self._blocks_by_registers, room // (self._shared_bytes + _RESERVED_BYTES))
 
     @property
-    def _bands(self) -> int:
+    def _down(self) -> int:
         return upper(self._problem.batches) * ceil_div(upper(self._problem.m), self._tile.m)
 
     @property
@@ -126,15 +125,15 @@ class Sweep:
     def _span_tiles(self) -> int:
         slots, problem = self._blocks_per_sm * self._target.sm_count, self._problem
         wave_bytes = slots * self._tile.m * upper(problem.k) * problem.dtype.itemsize
-        must_share = self._steps > _A_STAGES and wave_bytes > self._target.l2_bytes // 2
-        least = _LEAST_SPANS if must_share else 1
-        return tiles_per_span(self._reducer, self._bands, self._across, self._columns, slots, least)
+        rereads_a = self._steps > _A_STAGES and wave_bytes > self._target.l2_bytes // 2
+        tiles = Tiles(self._down, self._across, self._columns, slots, rereads_a)
+        return tiles_per_span(self._reducer, tiles)
 
     def work(self) -> Work:
         """Count what the busiest SM does."""
         target, problem, tile, span = self._target, self._problem, self._tile, self._span_tiles
         dtype, (m, _, k) = problem.dtype, problem.max_mnk
-        blocks = ceil_div(self._bands * ceil_div(self._across, span), target.sm_count)
+        blocks = ceil_div(self._down * ceil_div(self._across, span), target.sm_count)
         waves, warps = (
             ceil_div(blocks, self._blocks_per_sm),
             min(tile.warps, ceil_div(m, tile.warp_m)),
@@ -170,7 +169,7 @@ class Sweep:
         """Add the kernel, and the launches that its reducer needs."""
         problem, tile, width = self._problem, self._tile, self._span_tiles * self._columns
         spans, work = strided_count(problem.out.shape[-1], 0, width), self.work()
-        blocks, threads = self._bands * upper(spans), 32 * tile.warps
+        blocks, threads = self._down * upper(spans), 32 * tile.warps
         with self._reducer.in_groups(builder, problem, width) as groups:
             add_product_kernel(
                 builder,
@@ -193,7 +192,7 @@ class Sweep:
                     "B_K_MAJOR": self._b.is_k_major,
                     "B_WIDTH": self._b.width,
                     "B_PITCH": self._panel(self._b, tile.n)[1],
-                    "IS_SHORT": self._is_short,
+                    "HAS_SHORT_K": self._has_short_k,
                     "STAGES": _STAGES,
                     "A_STAGES": _A_STAGES,
                     "ALIGNED": False,

@@ -59,8 +59,8 @@ struct FmaTile {
 // The accumulator layout of mma.sync; see mma.cuh.
 struct MmaPlaces {
   static constexpr int ROWS = WARP_M / 8, COLUMNS = WARP_N / 4;
-  static __forceinline__ int row(int i) { return 8 * i + lane() / 4; }
-  static __forceinline__ int column(int j) { return j / 2 * 8 + lane() % 4 * 2 + j % 2; }
+  static __forceinline__ int row(int i) { return accumulator_row(i); }
+  static __forceinline__ int column(int j) { return accumulator_column(j); }
 };
 
 template <class T>

@@ -9,6 +9,7 @@
 // Upper-case names and types that no header declares are set at compile time by launch.py.
 
 #include "epilogue_inputs.cuh"
+#include "mma.cuh"
 
 // A `memory` for `evaluate_epilogue` that keeps the outputs in `elements` instead of storing them.
 struct PatchInRegisters : PatchInputs {
@@ -24,8 +25,8 @@ struct PatchInRegisters : PatchInputs {
 // 64-row slab.
 struct Places {
   static constexpr int ROWS = 2 * SLABS, COLUMNS = RESULT_N / 4, LANES = 4;
-  static __forceinline__ int row(int i) { return i / 2 * SLAB + i % 2 * 8 + lane() / 4; }
-  static __forceinline__ int column(int j) { return j / 2 * 8 + j % 2 + lane() % 4 * 2; }
+  static __forceinline__ int row(int i) { return i / 2 * SLAB + accumulator_row(i % 2); }
+  static __forceinline__ int column(int j) { return accumulator_column(j); }
 };
 
 class TileEpilogue {

@@ -20,7 +20,7 @@ from fuselt._backends.hopper.tiles import (
 from fuselt._dtypes import COMPLEX64, FLOAT8S, FLOAT32, DType
 from fuselt._jit.arguments import TMA_BATCH_AXES
 from fuselt._jit.wgmma import SLAB, SWIZZLE_BYTES
-from fuselt._passes.reducers import Reducer, tiles_per_span
+from fuselt._passes.reducers import Reducer, Tiles, tiles_per_span
 from fuselt._plan.builder import Context
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.precision import may_split
@@ -31,9 +31,9 @@ from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, divisor, round_up, upper
 
 _BAND_ROWS = 2048  # makes a wave of tiles cover a roughly square part of the output
-_LEAST_SPANS = 8  # if a wave's rows of `a` would not stay in L2, this many blocks share them
 # A consumer thread's registers, with and without a splitter, and those that hold no sums.
-_CONSUMER_REGISTERS, _SPARE_REGISTERS = {True: 208, False: 240}, 48
+_CONSUMER_REGISTERS = {True: 208, False: 240}
+_SPARE_REGISTERS = {"top-k": 48, "chain": 72}
 # More GELUs than this in a thread's epilogue overflow the instruction cache.
 _MOST_UNROLLED_GELUS = 600
 _MOST_SPLIT_WAVES = 3  # so that the partial sums of split-K stay in L2
@@ -191,9 +191,10 @@ class Job(NamedTuple):
             return True
         tile, is_split = schedule.tile, self.parts > 1
         in_main_loop = is_split * (tile.accumulators + 8 * self.parts)
-        passing = max(in_main_loop, self.reducer.passing_registers(tile.warp_rows))
+        passing = max(in_main_loop, self.reducer.temporary_registers(tile.warp_rows))
         needed = tile.accumulators + self.reducer.registers(tile.warp_rows) + passing
-        return needed + _SPARE_REGISTERS <= _CONSUMER_REGISTERS[is_split and not schedule.presplits]
+        needed += _SPARE_REGISTERS[self.reducer.kind]
+        return needed <= _CONSUMER_REGISTERS[is_split and not schedule.presplits]
 
     def can_run(self, schedule: Schedule) -> bool:
         """Return True if a schedule, which may have been tuned for other sizes, is possible."""
@@ -236,14 +237,14 @@ class Job(NamedTuple):
 
     def tiles(self, schedule: Schedule) -> int:
         """Count the tiles."""
-        return self._bands(schedule, schedule.tile.m) * ceil_div(self.n, schedule.tile.n)
+        return self._down(schedule, schedule.tile.m) * ceil_div(self.n, schedule.tile.n)
 
     def blocks(self, schedule: Schedule) -> int:
         """Return the size of the grid."""
         most = self.sm_count - self.sm_count % schedule.cluster
         return min(self.tiles(schedule), most)
 
-    def _bands(self, schedule: Schedule, rows: int) -> int:
+    def _down(self, schedule: Schedule, rows: int) -> int:
         """Count the ranges of that many rows, including the empty ones that complete a cluster."""
         return self.batches * round_up(ceil_div(self.m, rows), schedule.cluster)
 
@@ -255,18 +256,16 @@ class Job(NamedTuple):
         ):
             return 1
         stays_in_l2 = tile.swept_m * self.k_bytes * self.sm_count <= self.target.l2_bytes // 2
-        bands, across = self._bands(schedule, tile.swept_m), ceil_div(self.n, tile.n)
-        slots, least = (
-            self.sm_count - self.sm_count % schedule.cluster,
-            1 if stays_in_l2 else _LEAST_SPANS,
-        )
-        return tiles_per_span(self.reducer, bands, across, tile.n // self.branches, slots, least)
+        down, across = self._down(schedule, tile.swept_m), ceil_div(self.n, tile.n)
+        blocks = self.sm_count - self.sm_count % schedule.cluster
+        tiles = Tiles(down, across, tile.n // self.branches, blocks, not stays_in_l2)
+        return tiles_per_span(self.reducer, tiles)
 
     def waves(self, schedule: Schedule) -> int:
         """Count the tiles of the busiest block."""
         tile, span = schedule.tile, self.span_tiles(schedule)
         rows = tile.swept_m if span > 1 else tile.m
-        spans = self._bands(schedule, rows) * ceil_div(ceil_div(self.n, tile.n), span)
+        spans = self._down(schedule, rows) * ceil_div(ceil_div(self.n, tile.n), span)
         return ceil_div(spans, self.blocks(schedule)) * span * rows // tile.m
 
     def band_height(self, schedule: Schedule) -> int:

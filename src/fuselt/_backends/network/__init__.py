@@ -58,7 +58,7 @@ class FusedLayers(Backend[Network]):
         if context.target.capability < (8, 0):
             return "needs compute capability 8.0"
         if context.options.batch_invariant:
-            return "is chosen or not by the row count"
+            return "would be taken for some row counts only, which batch_invariant forbids"
         if dtype not in (*HALVES, FLOAT32) or any(each.dtype != dtype for each in problems):
             return "multiplies in one half type, or in float32"
         if any(each.out.dtype != dtype for each in problems[:-1]) or problems[-1].out.dtype not in (

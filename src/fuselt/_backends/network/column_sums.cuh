@@ -27,7 +27,7 @@ __forceinline__ void add_column_sums(int first, const Rows& rows, const Tile& ti
     for (int i = 0; i < LANE_ROWS; ++i)
 #pragma unroll
       for (int j = 0; j < 8 && start + j < COLUMNS / 4; ++j)
-        if (row_of(i) < rows.count) sums[j] += widen(tile.at[i * COLUMNS / 4 + start + j]);
+        if (accumulator_row(i) < rows.count) sums[j] += widen(tile.at[i * COLUMNS / 4 + start + j]);
 #pragma unroll
     for (int half = 4; half > 0; half /= 2)
 #pragma unroll
@@ -38,7 +38,7 @@ __forceinline__ void add_column_sums(int first, const Rows& rows, const Tile& ti
         sums[j] = kept + shuffle_xor(given, 4 * half);
       }
     if (int j = start + lane() / 4; j < COLUMNS / 4)
-      column_sums_of(threadIdx.x / 32)[first + column_of(j)] += sums[0];
+      column_sums_of(threadIdx.x / 32)[first + accumulator_column(j)] += sums[0];
   }
 }
 

@@ -10,18 +10,18 @@
 
 template <int K>
 struct Inputs {
-  static constexpr int STEPS = padded(K) / 16, SLABS = WARP_ROWS / 16;
-  LeftFragment<Source> fragments[SLABS][STEPS];
+  static constexpr int STEPS = padded(K) / 16, M_TILES = WARP_ROWS / 16;
+  LeftFragment<Source> fragments[M_TILES][STEPS];
   u32 nan_rows = 0;  // a bit for each of the lane's rows that has a NaN, in float32
 
   __forceinline__ explicit Inputs(const LaneTile<Source, padded(K)>& tile) {
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab)
+    for (int m = 0; m < M_TILES; ++m)
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) {
-        const Source* upper = tile.at + (2 * slab * STEPS + step) * 4;
-        fragments[slab][step] = LeftFragment<Source>::of(upper, upper + 4 * STEPS);
-        if constexpr (same<Source, float>) keep_unsplittable(fragments[slab][step], slab, upper);
+        const Source* upper = tile.at + (2 * m * STEPS + step) * 4;
+        fragments[m][step] = LeftFragment<Source>::of(upper, upper + 4 * STEPS);
+        if constexpr (same<Source, float>) keep_unsplittable(fragments[m][step], m, upper);
       }
   }
 
@@ -43,7 +43,7 @@ struct Inputs {
 
  private:
   template <class Fragment, class T>
-  __forceinline__ void keep_unsplittable(Fragment& fragment, int slab, const T* upper) {
+  __forceinline__ void keep_unsplittable(Fragment& fragment, int m, const T* upper) {
     u32 probe = 0;  // this stays zero if all the high parts are finite
 #pragma unroll
     for (u32 pair : fragment.parts[0].at)
@@ -57,7 +57,7 @@ struct Inputs {
       u32 bits = __float_as_uint(value), others = 0xFFFF0000 >> shift;
       u32 &middle = fragment.parts[1].at[word], &low = fragment.parts[2].at[word];
       middle = middle & others | bits >> 16 << shift, low = low & others | (bits & 0xFFFF) << shift;
-      nan_rows |= (value != value) << 2 * slab + word % 2;
+      nan_rows |= (value != value) << 2 * m + word % 2;
     }
   }
 };

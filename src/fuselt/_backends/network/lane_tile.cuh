@@ -2,18 +2,15 @@
 // between registers and global memory.
 
 #include "matrix.cuh"
-#include "warp.cuh"
+#include "mma.cuh"
 
 constexpr int LANE_ROWS = WARP_ROWS / 8;
 constexpr int padded(int width) { return (width + 15) / 16 * 16; }
 
-// A lane's values in COLUMNS columns. Element `i * COLUMNS / 4 + j` is in row `row_of(i)` and
-// column `column_of(j)`.
+// A lane's values in COLUMNS columns. Element `i * COLUMNS / 4 + j` is in row `accumulator_row(i)`
+// and column `accumulator_column(j)`.
 template <class T, int COLUMNS>
 using LaneTile = Vector<T, LANE_ROWS * COLUMNS / 4>;
-
-__forceinline__ int row_of(int i) { return 8 * i + lane() / 4; }
-__forceinline__ int column_of(int j) { return j / 2 * 8 + lane() % 4 * 2 + j % 2; }
 
 // The warp's rows. Only the first `count` are in the matrix, and that may be none.
 struct Rows {
@@ -67,24 +64,28 @@ struct alignas(2 * sizeof(T)) Pair {
 template <class T, int COLUMNS, int VALID, bool IS_ALIGNED>
 class TileLoad {
   static constexpr int VECTORS = (VALID + 31) / 32;
-  Vector<T, 8> vectors[LANE_ROWS][VECTORS] = {};
+  PendingLoad<T, 8, IS_ALIGNED> vectors[LANE_ROWS][VECTORS];
   LaneTile<T, COLUMNS> tile = {};
+
+  static __forceinline__ int first_column(int v) { return 32 * v + lane() % 4 * 8; }
+  static __forceinline__ bool has_vector(int v) {
+    return 32 * v + 24 < VALID || first_column(v) < VALID;
+  }
 
   __forceinline__ void load_vectors(const Matrix& matrix, const Row& row, int left, int i) {
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v)
-      if (int column = 32 * v + lane() % 4 * 8; 32 * v + 24 < VALID || column < VALID)
-        vectors[i][v] =
-            PendingLoad<T, 8, IS_ALIGNED>(matrix, row, left + column, left + VALID).values();
+      if (has_vector(v)) vectors[i][v] = {matrix, row, left + first_column(v), left + VALID};
   }
 
   __forceinline__ void load_pairs(const Matrix& matrix, const Row& row, int left, int i) {
 #pragma unroll
     for (int j = 0; j < (VALID + 7) / 8 * 2; j += 2) {
       T* to = tile.at + i * COLUMNS / 4 + j;
-      int column = column_of(j), room = 4 * j + 8 <= VALID ? 2 : VALID - column;
+      int column = accumulator_column(j), room = 4 * j + 8 <= VALID ? 2 : VALID - column;
       if constexpr (IS_ALIGNED) {
-        auto start = reinterpret_cast<const T*>(row_start(matrix, row)) + left + column_of(0);
+        auto start =
+            reinterpret_cast<const T*>(row_start(matrix, row)) + left + accumulator_column(0);
         Pair<T> pair = {};
         if (room > 0) pair = *reinterpret_cast<const Pair<T>*>(start + 4 * j);
         to[0] = pair.first, to[1] = pair.second;
@@ -101,18 +102,20 @@ class TileLoad {
   __forceinline__ TileLoad(const Matrix& matrix, const Rows& rows, int left) {
 #pragma unroll
     for (int i = 0; i < LANE_ROWS; ++i)
-      if constexpr (moves_in_vectors<T, VALID>) load_vectors(matrix, rows.at(row_of(i)), left, i);
-      else load_pairs(matrix, rows.at(row_of(i)), left, i);
+      if constexpr (moves_in_vectors<T, VALID>)
+        load_vectors(matrix, rows.at(accumulator_row(i)), left, i);
+      else load_pairs(matrix, rows.at(accumulator_row(i)), left, i);
   }
 
-  __forceinline__ LaneTile<T, COLUMNS> values() const {
+  __forceinline__ LaneTile<T, COLUMNS> values() {
     LaneTile<T, COLUMNS> result = tile;
     if constexpr (moves_in_vectors<T, VALID>) {
 #pragma unroll
       for (int i = 0; i < LANE_ROWS; ++i)
 #pragma unroll
         for (int v = 0; v < VECTORS; ++v) {
-          auto words = bit_cast<Vector<u32, 4>>(vectors[i][v]);
+          auto words =
+              bit_cast<Vector<u32, 4>>(has_vector(v) ? vectors[i][v].values() : Vector<T, 8>{});
           transpose_in_quad(words.at);
 #pragma unroll
           for (int w = 0; w < 4; ++w)
@@ -131,10 +134,10 @@ __forceinline__ void store_tile(const Matrix& matrix, const Rows& rows, int left
                                 const LaneTile<T, COLUMNS>& tile) {
 #pragma unroll
   for (int i = 0; i < LANE_ROWS; ++i) {
-    Row row = rows.at(row_of(i));
+    Row row = rows.at(accumulator_row(i));
     T* start = reinterpret_cast<T*>(row_start(matrix, row)) + left;
     const T* from = tile.at + i * COLUMNS / 4;
-    bool exists = row_of(i) < rows.count;
+    bool exists = accumulator_row(i) < rows.count;
     if constexpr (moves_in_vectors<T, VALID>) {
 #pragma unroll
       for (int first = 0; first < VALID; first += 32) {
@@ -152,10 +155,11 @@ __forceinline__ void store_tile(const Matrix& matrix, const Rows& rows, int left
     } else {
 #pragma unroll
       for (int j = 0; j < (VALID + 7) / 8 * 2; j += 2) {
-        int column = column_of(j), room = 4 * j + 8 <= VALID ? 2 : VALID - column;
+        int column = accumulator_column(j), room = 4 * j + 8 <= VALID ? 2 : VALID - column;
         if (!exists || room <= 0) continue;
         if constexpr (IS_ALIGNED) {
-          *reinterpret_cast<Pair<T>*>(start + column_of(0) + 4 * j) = {from[j], from[j + 1]};
+          *reinterpret_cast<Pair<T>*>(start + accumulator_column(0) + 4 * j) = {from[j],
+                                                                                from[j + 1]};
         } else {
           element<T>(matrix, row, left + column) = from[j];
           if (room > 1) element<T>(matrix, row, left + column + 1) = from[j + 1];

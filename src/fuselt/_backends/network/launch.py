@@ -26,7 +26,6 @@ from fuselt._problem.variables import SCRATCH
 from fuselt._problem.views import VECTOR_BYTES, View
 
 _VECTOR = 8  # the elements of a weight that a thread loads at a time
-EXP = {"EXP_TURNS": True, "EXP_OVER": True}
 
 
 class Prefetched(NamedTuple):
@@ -48,12 +47,8 @@ def _epilogue_of(layer: Layer) -> Epilogue:
     return layer.problem.epilogue.with_operands(bias=None)
 
 
-def _lines_of(weight: View) -> View:
-    return weight.transposed() if weight.prefers_column_major else weight
-
-
 def _has_whole_vectors(view: View, branches: int) -> bool:
-    """Say whether lane_tile.cuh may take an array for aligned. Our own have padded rows."""
+    """Return True if 16-byte accesses are safe. Scratch and `saved` have padded rows."""
     width, is_ours = VECTOR_BYTES // view.dtype.itemsize, view.buffer in (SCRATCH, SAVED_OPERAND)
     is_whole = static(view.shape[-1]) // branches % width == 0 or (is_ours and branches == 1)
     return is_whole and all_aligned([view], 1)
@@ -81,7 +76,7 @@ def _constants_of(layer: Layer, *, is_last: bool) -> dict[str, Constant]:
         "Bias": bias.dtype if bias else problem.dtype,
         "Result": problem.out.dtype,
         "IS_K_MAJOR": is_k_major,
-        "IS_ALIGNED": all_aligned([_lines_of(problem.b)], _VECTOR)
+        "IS_ALIGNED": all_aligned([problem.b.by_lines()], _VECTOR)
         and (is_k_major or n % _VECTOR == 0),
         "ALIGNED_OPERANDS": sum(flag << index for index, flag in enumerate(aligned)),
         "SAVED_OPERAND": [*epilogue.operands].index(SAVED_OPERAND)
@@ -89,7 +84,7 @@ def _constants_of(layer: Layer, *, is_last: bool) -> dict[str, Constant]:
         else 0,
         "STORES": is_stored(problem.out),
         "SUMS_COLUMNS": layer.column_sums is not None,
-        "ONLY_RECTIFIES": problem.activation is RELU
+        "IS_PLAIN_RELU": problem.activation is RELU
         and problem.dtype in HALVES
         and not epilogue.saves,
         "IS_LAST": is_last,
@@ -161,11 +156,9 @@ def add_launches(
             "CONSUMER_WARPS": shape.consumer_warps,
             "USES_WGMMA": shape.form.uses_wgmma,
             "WARP_ROWS": shape.form.warp_rows,
-            **EXP,
             "STREAMS": shape.stages > 0,
             "STAGES": max(1, shape.stages),
             "STAGE_BYTES": shape.stage_bytes,
-            "OVERLAPS": shape.overlaps and EXP["EXP_OVER"],
             "ALL_COLUMNS": shape.first_columns[-1],
             "BIASES_OFFSET": shape.biases_offset,
             "SUMS_OFFSET": shape.sums_offset,
@@ -180,7 +173,7 @@ def add_launches(
         arguments={
             "extent": Extent.of(x.shape),
             "x": Prefetched.of(x),
-            "weights": tuple(Matrix.of(_lines_of(each.b)) for each in problems),
+            "weights": tuple(Matrix.of(each.b.by_lines()) for each in problems),
             "biases": tuple(Matrix.of(each.epilogue.array("bias")) for each in problems),
             "hidden": tuple(map(_arguments_of, hidden)),
             "last": _arguments_of(last),

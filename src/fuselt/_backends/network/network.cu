@@ -38,7 +38,7 @@ struct ChunkMemory {
   }
 
   template <auto NAME, class T>
-  __forceinline__ LaneTile<T, COLUMNS> load(const Matrix& matrix, int) const {
+  __forceinline__ LaneTile<T, COLUMNS> load(const Matrix& matrix, int) {
     if constexpr (LOADS_EARLY && int(NAME) == S::SAVED_OPERAND) return saved.values();
     else return Load<NAME, T>(matrix, rows, LEFT).values();
   }
@@ -71,9 +71,9 @@ __forceinline__ Vector<T, N> rectified(const Vector<float, N>& z) {
 }
 
 // ptxas would put off a cheap activation until the next layer, and keep every chunk's accumulators
-// for it. A store needs the values now. There is only ever one batch, so it never happens.
+// until then. A store that never executes, since `batches` is always 1, makes it compute them here.
 template <int COLUMNS, class Tile>
-__forceinline__ void finish_now(const Arguments& p, const Tile& tile) {
+__forceinline__ void force_evaluation(const Arguments& p, const Tile& tile) {
 #pragma unroll
   for (int j = 0; j < COLUMNS / 4; j += 4) {
     auto words = LeftFragment<Source>::of(tile.at + j, tile.at + COLUMNS / 4 + j).parts[0];
@@ -84,28 +84,18 @@ __forceinline__ void finish_now(const Arguments& p, const Tile& tile) {
   }
 }
 
-// Return the width of the output's chunk that starts at column `left`.
-template <class S>
-constexpr int chunk_width(int left) {
-  return padded(S::N) - left < CHUNK / S::BRANCHES ? padded(S::N) - left : CHUNK / S::BRANCHES;
-}
-
-// Compute a layer's outputs from column LEFT on, into `outputs`. With OVERLAPS, each chunk's
-// product is started before the activation of the chunk before.
-template <class S, int LEFT, int COLUMNS>
+// Compute a layer's outputs from column LEFT on, into `outputs`.
+template <class S, int LEFT = 0>
 __forceinline__ void run_chunks(const Arguments& p, int layer, const Rows& rows, Weights& weights,
-                                Inputs<S::K>& inputs, LaneTile<Source, padded(S::N)>& outputs,
-                                Product<S, LEFT, COLUMNS>& product) {
-  constexpr int WIDTH = padded(S::N), RIGHT = LEFT + COLUMNS;
+                                Inputs<S::K>& inputs, LaneTile<Source, padded(S::N)>& outputs) {
+  constexpr int WIDTH = padded(S::N), MOST = CHUNK / S::BRANCHES;
+  constexpr int COLUMNS = WIDTH - LEFT < MOST ? WIDTH - LEFT : MOST, RIGHT = LEFT + COLUMNS;
   ChunkMemory<S, LEFT, COLUMNS> memory(p, layer, rows);
-  if constexpr (LEFT == 0 || !OVERLAPS) product.start(layer, weights, inputs);
   LaneTile<float, COLUMNS> z[S::BRANCHES];
-  product.finish(p, layer, weights, inputs, z);
-  Product < S, RIGHT, RIGHT<WIDTH ? chunk_width<S>(RIGHT) : COLUMNS> next;
-  if constexpr (OVERLAPS && RIGHT < WIDTH) next.start(layer, weights, inputs);
+  Product<S, LEFT, COLUMNS>().compute(p, layer, weights, inputs, z);
   auto& out = memory.out;
   if constexpr (S::IS_LAST) last::evaluate_epilogue(p.last, memory, z);
-  else if constexpr (S::ONLY_RECTIFIES)
+  else if constexpr (S::IS_PLAIN_RELU)
     memory.template store<0>(p.hidden[layer].out, 0, rectified<Source>(z[0]));
   else hidden::evaluate_epilogue(p.hidden[layer], memory, z);
   if constexpr (S::SUMS_COLUMNS)
@@ -114,14 +104,15 @@ __forceinline__ void run_chunks(const Arguments& p, int layer, const Rows& rows,
     // An activation of padding need not be zero, or even finite.
 #pragma unroll
     for (int i = 0; i < LANE_ROWS * COLUMNS / 4; ++i)
-      if (int j = i % (COLUMNS / 4); LEFT + j / 2 * 8 + 8 > S::N && LEFT + column_of(j) >= S::N)
+      if (int j = i % (COLUMNS / 4);
+          LEFT + j / 2 * 8 + 8 > S::N && LEFT + accumulator_column(j) >= S::N)
         out.at[i] = {};
-    if constexpr (USES_WGMMA && PARTS == 1 && RIGHT < WIDTH) finish_now<COLUMNS>(p, out);
+    if constexpr (USES_WGMMA && PARTS == 1 && RIGHT < WIDTH) force_evaluation<COLUMNS>(p, out);
 #pragma unroll
     for (int i = 0; i < LANE_ROWS * COLUMNS / 4; ++i)
       outputs.at[(i / (COLUMNS / 4) * WIDTH + LEFT) / 4 + i % (COLUMNS / 4)] = out.at[i];
   }
-  if constexpr (RIGHT < WIDTH) run_chunks(p, layer, rows, weights, inputs, outputs, next);
+  if constexpr (RIGHT < WIDTH) run_chunks<S, RIGHT>(p, layer, rows, weights, inputs, outputs);
 }
 
 template <int I = 0>
@@ -132,12 +123,7 @@ __forceinline__ void run_segments(const Arguments& p, const Rows& rows, const Ro
     if constexpr (READS_SAVED)
       prefetch(p.saved[S::IS_LAST ? 0 : layer + 1], S::IS_LAST ? next_rows : rows);
     LaneTile<Source, padded(S::N)> outputs;
-    Product<S, 0, chunk_width<S>(0)> first;
-    run_chunks(p, layer, rows, weights, inputs, outputs, first);
-    // ptxas serialises the wgmma instructions if an operand of one is made while another is in
-    // flight. So the operands are made now, with a zero that it cannot see.
-    if constexpr (OVERLAPS)
-      outputs = by_words(outputs, [&](u32 word) { return word ^ u32(p.extent.batches - 1); });
+    run_chunks<S>(p, layer, rows, weights, inputs, outputs);
     return outputs;
   };
   if constexpr (S::IS_LAST) {

@@ -5,7 +5,7 @@
 #include "mma.cuh"
 #include "weights.cuh"
 
-// In each slab of 16 rows, a lane has four accumulators for each of the chunk's groups: two columns
+// In each 16 rows, a lane has four accumulators for each group of 8 columns: two columns
 // of row g, and then the same two of row g + 8.
 template <int GROUP_COUNT>
 using Sums = float[WARP_ROWS / 16][4 * GROUP_COUNT];
@@ -13,9 +13,9 @@ using Sums = float[WARP_ROWS / 16][4 * GROUP_COUNT];
 template <int FIRST_GROUP, int STOP_GROUP, class Each>
 __forceinline__ void add_to(Each& sums, const Each& others) {
 #pragma unroll
-  for (int slab = 0; slab < WARP_ROWS / 16; ++slab)
+  for (int m = 0; m < WARP_ROWS / 16; ++m)
 #pragma unroll
-    for (int i = 4 * FIRST_GROUP; i < 4 * STOP_GROUP; ++i) sums[slab][i] += others[slab][i];
+    for (int i = 4 * FIRST_GROUP; i < 4 * STOP_GROUP; ++i) sums[m][i] += others[m][i];
 }
 
 // Multiply the steps of 16 along K from FIRST to STOP, by the chunk at the shared address `chunk`.
@@ -26,10 +26,10 @@ template <class S, int FIRST, int STOP, int GROUP_COUNT, int FIRST_GROUP = 0,
 __forceinline__ void start_steps(Sums<GROUP_COUNT>& sums, const Inputs<S::K>& inputs, u32 chunk,
                                  bool accumulates) {
 #pragma unroll
-  for (auto& slab : sums)
+  for (auto& own_sums : sums)
 #pragma unroll
     for (int i = 4 * FIRST_GROUP; i < 4 * STOP_GROUP; ++i)
-      if (!USES_WGMMA && !accumulates) slab[i] = 0;
+      if (!USES_WGMMA && !accumulates) own_sums[i] = 0;
   for_each_part_product<PARTS>([&](int own_part, int part) {
 #pragma unroll
     for (int step = FIRST; step < STOP; ++step) {
@@ -92,14 +92,14 @@ __forceinline__ void redo_non_finite(const Matrix& weight, const Inputs<S::K>& i
 #pragma unroll
   for (int i = 0; i < LANE_ROWS; ++i) {
     auto own = [&](int j) -> float& { return z[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2]; };
-    u32 due = 0;
+    u32 needs_redo = 0;
 #pragma unroll
-    for (int j = 0; j < 2 * GROUP_COUNT; ++j) due |= !isfinite(own(j)) << j;
-    if (nan_rows >> i & 1) due = 0;
+    for (int j = 0; j < 2 * GROUP_COUNT; ++j) needs_redo |= !isfinite(own(j)) << j;
+    if (nan_rows >> i & 1) needs_redo = 0;
 #pragma unroll 1
-    while (__any_sync(~0u, due)) {
-      int j = max(0, __ffs(due) - 1), half = j / 2 % S::BRANCHES * S::N;
-      int n = LEFT + column_of(j / 2 / S::BRANCHES * 2 + j % 2);
+    while (__any_sync(~0u, needs_redo)) {
+      int j = max(0, __ffs(needs_redo) - 1);
+      auto [n, half] = WeightRow::of<S>(S::BRANCHES * LEFT + accumulator_column(j));
       float sum = 0;
 #pragma unroll 1
       for (int k = 0; k < S::K; ++k) {
@@ -108,11 +108,11 @@ __forceinline__ void redo_non_finite(const Matrix& weight, const Inputs<S::K>& i
                                : element<typename S::Weight>(weight, Rows::row(k), row);
         sum = fmaf(inputs.at(i, k), convert<float>(w), sum);
       }
-      sum += biases[column_of(j)];
+      sum += biases[accumulator_column(j)];
 #pragma unroll
       for (int each = 0; each < 2 * GROUP_COUNT; ++each)
-        if (due && each == j) own(each) = sum;
-      due &= due - 1;
+        if (needs_redo && each == j) own(each) = sum;
+      needs_redo &= needs_redo - 1;
     }
   }
 }
@@ -129,12 +129,12 @@ class Product {
   __forceinline__ void with_biases(int layer, Combine combine) {
 #pragma unroll
     for (int group = 0; group < GROUP_COUNT; ++group) {
-      const float* own = biases_of<S>(layer) + S::BRANCHES * LEFT + column_of(2 * group);
+      const float* own = biases_of<S>(layer) + S::BRANCHES * LEFT + accumulator_column(2 * group);
       float2 pair = *reinterpret_cast<const float2*>(own);
 #pragma unroll
-      for (auto& slab : sums)
+      for (auto& own_sums : sums)
 #pragma unroll
-        for (int e = 0; e < 4; ++e) combine(slab[4 * group + e], e % 2 ? pair.y : pair.x);
+        for (int e = 0; e < 4; ++e) combine(own_sums[4 * group + e], e % 2 ? pair.y : pair.x);
     }
   }
 
@@ -143,8 +143,7 @@ class Product {
     if constexpr (FIRST_RUN < STEPS) pin(second_run);
   }
 
- public:
-  __forceinline__ void start(int layer, const Weights& weights, Inputs<S::K>& inputs) {
+  __forceinline__ void multiply(int layer, const Weights& weights, Inputs<S::K>& inputs) {
     constexpr bool STARTS_FROM_BIASES = HAS_BIASES && PARTS == 1;
     if constexpr (STARTS_FROM_BIASES)
       with_biases(layer, [](float& sum, float bias) { sum = bias; });
@@ -161,6 +160,8 @@ class Product {
       start_steps<S, FIRST_RUN, STEPS, GROUP_COUNT>(second_run, inputs, chunk, false);
       commit_products();
       weights.end_turn();
+      wait_for_products<0>();
+      pin_sums();
     } else if constexpr (PARTS == 1) {
       start_steps<S, 0, STEPS, GROUP_COUNT>(sums, inputs, chunk, STARTS_FROM_BIASES);
     } else {
@@ -168,18 +169,18 @@ class Product {
     }
   }
 
-  __forceinline__ void finish(const Arguments& p, int layer, Weights& weights,
-                              const Inputs<S::K>& inputs,
-                              LaneTile<float, COLUMNS> (&z)[S::BRANCHES]) {
-    if constexpr (USES_WGMMA) wait_for_products<0>(), pin_sums();
+ public:
+  // Starting the next chunk's product before this one's activation gains nothing on an H100.
+  __forceinline__ void compute(const Arguments& p, int layer, Weights& weights,
+                               Inputs<S::K>& inputs, LaneTile<float, COLUMNS> (&z)[S::BRANCHES]) {
+    multiply(layer, weights, inputs);
     weights.release<S>();
     if constexpr (PARTS > 1) {
       if constexpr (USES_WGMMA && FIRST_RUN < STEPS) add_to<0, GROUP_COUNT>(sums, second_run);
-      constexpr float UNSCALE = 1 / (EXACT_SCALE * EXACT_SCALE);
-      with_biases(layer, [](float& sum, float bias) { sum = fmaf(sum, UNSCALE, bias); });
+      with_biases(layer, [](float& sum, float bias) { sum = fmaf(sum, EXACT_UNSCALE, bias); });
       bool is_suspect = false;
 #pragma unroll
-      for (auto& slab : sums) is_suspect |= may_be_non_finite(slab);
+      for (auto& own_sums : sums) is_suspect |= may_be_non_finite(own_sums);
       const float* biases = biases_of<S>(layer) + S::BRANCHES * LEFT;
       if (__builtin_expect(__any_sync(~0u, is_suspect), false))
         redo_non_finite<S, LEFT, GROUP_COUNT>(p.weights[layer], inputs, biases, sums);

@@ -13,7 +13,6 @@ from fuselt._problem.sizes import ceil_div, round_up, static
 CHUNK = 64  # the product's columns that a warp computes at a time. wgmma is slow with fewer
 _PADDING = 16  # every width is padded to a multiple of this
 _SM_REGISTERS, _THREAD_REGISTERS = 1 << 16, 256
-_STREAMING_REGISTERS = 216  # of a consumer thread; see network.cu
 _SHORT_ACTIVATION = 6  # instructions
 _MOST_WARPS = 24
 _LEAST_STAGES, _GOOD_STAGES, _MOST_STAGES = 2, 3, 8
@@ -145,12 +144,6 @@ class Shape(NamedTuple):
             return 8 if self.form.uses_wgmma else 7
         registers = min(round_up(self.registers, 8), _THREAD_REGISTERS)
         return min(_MOST_WARPS, _SM_REGISTERS // 128 // registers * 4)
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether a warp has two chunks in flight, since too few warps hide each other's waits."""
-        has_room = self.parts == 1 and self.registers + CHUNK // 2 <= _STREAMING_REGISTERS
-        return self.form.uses_wgmma and self.stages > 0 and has_room
 
     @property
     def producer_warps(self) -> int:

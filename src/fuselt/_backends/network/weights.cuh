@@ -23,6 +23,16 @@ constexpr int LOADERS = STREAMS && !USES_WGMMA ? 32 : 128;  // the threads that 
 template <class S>
 constexpr int PRODUCT_COLUMNS = S::BRANCHES * padded(S::N);
 
+// The weight's row for one of the product's columns is `half + n`, and exists if `n < S::N`.
+struct WeightRow {
+  u32 n, half;
+
+  template <class S>
+  static __forceinline__ WeightRow of(u32 column) {
+    return {column / 8 / S::BRANCHES * 8 + column % 8, column / 8 % S::BRANCHES * S::N};
+  }
+};
+
 // A chunk of ROWS rows.
 template <class S, int ROWS>
 struct Chunk {
@@ -68,38 +78,35 @@ template <class S, int ROWS>
 __forceinline__ void load_rows(const Matrix& matrix, int first, char* to, u32 thread) {
   using Weight = typename S::Weight;
   constexpr bool IS_ASYNC = S::IS_ALIGNED && same<Weight, Source> && PARTS == 1;
-  constexpr int AT_ONCE = LOADERS / 8, TURNS = Chunk<S, ROWS>::LINES / AT_ONCE;
-  // The turns whose loads a thread has in flight, if they go through its registers.
-  constexpr int MOST = (S::IS_ALIGNED ? 4 : 2) * (LOADERS == 32 ? 2 : 1);
-  constexpr int BATCH = TURNS < MOST ? TURNS : MOST;
+  constexpr int AT_ONCE = LOADERS / 8, ITERATIONS = Chunk<S, ROWS>::LINES / AT_ONCE;
+  // The loads that a thread has in flight. A lone producer warp has the most registers for them.
+  constexpr int MOST = (S::IS_ALIGNED ? 4 : 2) * (LOADERS > 32 ? 1 : IS_ASYNC ? 4 : 2);
+  constexpr int BATCH = ITERATIONS < MOST ? ITERATIONS : MOST;
 #pragma unroll 1
-  for (u32 start = 0; start < TURNS; start += BATCH) {
-    Vector<Weight, 8> vectors[BATCH] = {};
+  for (u32 start = 0; start < ITERATIONS; start += BATCH) {
+    PendingLoad<Weight, 8, S::IS_ALIGNED> loads[BATCH];
+    // Call `visit(load, weight's row, k, whether they exist, destination)` for each vector.
     auto for_each_vector = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         u32 top = (start + i) * AT_ONCE, along = thread % 8 * 8;
         u32 row = S::IS_K_MAJOR ? top % ROWS + thread / 8 : along;
         u32 k = S::IS_K_MAJOR ? top / ROWS * 64 + along : top + thread / 8;
-        if (row < ROWS && k < padded(S::K) && start + i < TURNS)
-          visit(vectors[i], row, k, to + Chunk<S, ROWS>::offset(row, k));
+        WeightRow source = WeightRow::of<S>(u32(first) / CHUNK * CHUNK + row);
+        bool exists = (S::N % 16 == 0 || source.n < S::N) && (S::K % 16 == 0 || k < S::K);
+        if (row < ROWS && k < padded(S::K) && start + i < ITERATIONS)
+          visit(loads[i], source, k, exists, to + Chunk<S, ROWS>::offset(row, k));
       }
     };
-    for_each_vector([&](auto& vector, u32 row, u32 k, char* place) {
-      u32 half = row / 8 % S::BRANCHES * S::N;
-      u32 n = first / S::BRANCHES + row / 8 / S::BRANCHES * 8 + row % 8;
-      Row line = Rows::row(S::IS_K_MAJOR ? half + n : k);
-      int column = S::IS_K_MAJOR ? k : half + n;
-      bool exists = (S::N % 16 == 0 || n < S::N) && (S::K % 16 == 0 || k < S::K);
+    for_each_vector([&](auto& load, WeightRow source, u32 k, bool exists, char* place) {
+      Row line = Rows::row(S::IS_K_MAJOR ? source.half + source.n : k);
+      int column = S::IS_K_MAJOR ? k : source.half + source.n;
       if constexpr (IS_ASYNC) copy_async<16>(place, row_start(matrix, line) + 2 * column, exists);
-      else if (exists)
-        vector = PendingLoad<Weight, 8, S::IS_ALIGNED>(matrix, line, column,
-                                                       S::IS_K_MAJOR ? S::K : half + S::N)
-                     .values();
+      else if (exists) load = {matrix, line, column, S::IS_K_MAJOR ? S::K : source.half + S::N};
     });
     if constexpr (!IS_ASYNC)
-      for_each_vector([&](auto& vector, u32, u32, char* place) {
-        auto values = convert_all<Source>(vector);
+      for_each_vector([&](auto& load, WeightRow, u32, bool exists, char* place) {
+        auto values = convert_all<Source>(exists ? load.values() : Vector<Weight, 8>{});
         Vector<u32, PARTS> pairs[4];
 #pragma unroll
         for (int w = 0; w < 4; ++w)
@@ -154,7 +161,7 @@ __forceinline__ void prepare_weights(const Arguments& p) {
 #pragma unroll
     for (int first = 0; first < PRODUCT_COLUMNS<S>; first += 32) {
       int place = first + lane();
-      int half = place / 8 % S::BRANCHES * S::N, n = place / 8 / S::BRANCHES * 8 + place % 8;
+      auto [n, half] = WeightRow::of<S>(place);
       typename S::Bias bias = {};
       if (n < S::N && p.biases[layer].data)
         bias = element<typename S::Bias>(p.biases[layer], Rows::row(0), half + n);
@@ -166,13 +173,13 @@ __forceinline__ void prepare_weights(const Arguments& p) {
   __syncthreads();
 }
 
-// The producers' loop. With enough stages, they announce each only after they have started to load
-// the next.
+// The producers' loop. With LAG, they mark a stage full only after they have issued the next
+// stage's copies, so that two stages are in flight.
 __forceinline__ void stream_weights(const Arguments& p, i64 passes) {
   constexpr int LAG = STAGES > 2 && PARTS == 1;
-  Ring ring(0), announced(0);
+  Ring ring(0), filling(0);
   bool is_first = true;
-  auto announce = [&] { __syncwarp(), announced.mark_full(), announced.advance(); };
+  auto mark_full = [&] { __syncwarp(), filling.mark_full(), filling.advance(); };
 #pragma unroll 1
   for (; passes > 0; --passes)
     for_each_chunk<false>(p, [&](int, auto load) {
@@ -180,18 +187,18 @@ __forceinline__ void stream_weights(const Arguments& p, i64 passes) {
       load(ring.stage_offset());
       commit_copies();
       finish_loads<LAG>();
-      if (!(LAG && is_first)) announce();
+      if (!(LAG && is_first)) mark_full();
       is_first = false, ring.advance();
     });
   finish_loads<0>();
-  if (LAG && !is_first) announce();
+  if (LAG && !is_first) mark_full();
 }
 
 // A consumer warp's access to the chunks, which it must take in order. Two warpgroups that wait for
 // the same stages would fall into step, and leave the tensor cores idle during their activations.
 // So they take turns.
 class Weights {
-  static constexpr bool TAKES_TURNS = STREAMS && USES_WGMMA && EXP_TURNS;
+  static constexpr bool TAKES_TURNS = STREAMS && USES_WGMMA;
   Ring ring{0};
   int warpgroup;
 

@@ -28,9 +28,7 @@ def _loads(network: Network, shape: Shape, *, is_resident: bool) -> Counts:
     counts = {"bytes": 0.0, "bytes through registers": 0.0, "unaligned bytes": 0.0}
     for layer, own in zip(network.layers, shape.layers, strict=True):
         weight = layer.problem.b
-        is_aligned = all_aligned(
-            [weight.transposed() if weight.prefers_column_major else weight], 8
-        )
+        is_aligned = all_aligned([weight.by_lines()], 8)
         clocks = (own.is_resident == is_resident) * weight.max_bytes / _L2_BYTES_PER_CLOCK
         counts["bytes"] += clocks
         counts["bytes through registers"] += clocks * (shape.parts > 1 or not is_aligned)
