@@ -100,10 +100,12 @@ def test_a_gradient_costs_one_exponential_and_one_reciprocal(name):
     calls = collections.Counter()
 
     class Counting:
+        where, magnitude = staticmethod(np.where), np.absolute  # these four are cheap
+        at_least, at_most = np.maximum, np.minimum
+
         def __getattr__(self, operation):
             calls[operation] += 1
             return getattr(np, operation)
 
     ACTIVATIONS[name].gradient(Counting(), np.ones(1), np.ones(1))
-    del calls["where"]
     assert calls == {"exp": 1, "divide": 1}

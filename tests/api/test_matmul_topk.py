@@ -1,7 +1,7 @@
 """The best k of each row of a product, against a stable sort of the stored product.
 
-`hopper` and the sweep kernel keep sorted lists themselves, if those fit in registers. Otherwise a
-pass searches pieces of the product.
+`hopper` and the sweep kernel keep sorted lists themselves, and take as many launches as it needs
+for those to fit in registers. On the library, a pass searches pieces of the product.
 """
 
 import numpy as np
@@ -29,7 +29,7 @@ from support import (
 from support.backends import ForcedKernel
 from support.formulas import Use, sums_of
 from support.reductions import exact_values, giving, hard_rows, in_small_pieces, whole_numbers
-from support.routes import assert_selects, in_pieces
+from support.routes import assert_selects, assert_takes, in_pieces, in_slices
 from support.searches import (
     assert_best,
     assert_nearly_best,
@@ -39,14 +39,17 @@ from support.searches import (
     ranking,
 )
 
-ROUTES = ("host", "hopper", "sweep", "cublaslt")
+FUSED = ("hopper", "sweep")
+ROUTES = ("host", *FUSED, "cublaslt")
 SCRATCH_BOUND = 256 << 20
 
 
 def check(backend, a, b, bias, k, **settings):
     """Check the results and the route."""
     plan = check_topk(backend, a, b, k, bias=bias, **settings)
-    assert_selects(backend, plan, fits_registers=k <= (64 if a.dtype == float64 else 128))
+    assert_selects(backend, plan)
+    if backend.name in FUSED and k > (128 if a.itemsize == 2 else 64):
+        assert_takes(plan, in_slices)
     return plan
 
 
@@ -78,15 +81,42 @@ def test_each_length_of_list_over_several_ragged_tiles(backend, k):
     [(129, 1101), (1101, 1101), (3000, 40_001), (7168, 40_001), (7169, 40_001), (20_001, 20_001)],
 )
 @on("host", "cublaslt")
-def test_more_than_fit_in_registers_up_to_whole_rows(backend, case):
+def test_a_pass_finds_any_number_up_to_whole_rows(backend, case):
     k, n = case
     for largest in (True, False):
         check(backend, *whole_numbers(5, 72, n), k, largest=largest)
 
 
-@on("auto", "hopper")
-def test_a_list_that_is_too_long_to_fuse_goes_to_the_pass(backend):
-    check(backend, *whole_numbers(150, 72, 1101), 129)
+@each("case", [(float16, 129), (float16, 200), (float32, 65), (float32, 129), (float32, 200)])
+@each("largest", [True, False])
+@on("host", *FUSED)
+def test_slices_through_ties_nan_and_infinities(backend, largest, case):
+    """A slice often ends within a tie. The slices overlap for 65 of float32 and 129 of float16."""
+    dtype, k = case
+    drawn = draw_rows(np.random.default_rng(k), 100, 2101)
+    check_rows(backend, np.concatenate([hard_rows(), drawn]), k, dtype, largest=largest)
+
+
+@on("host", *FUSED)
+def test_slices_over_many_spans(backend):
+    """The entry at which a slice ends lies left of some spans, and right of others."""
+    drawn = draw_rows(np.random.default_rng(0), 8, 70_001)
+    check_rows(backend, np.concatenate([ordered_rows(70_001), drawn]), 200)
+
+
+@each("n", [129, 301])
+@on("host", *FUSED)
+def test_slices_that_sort_whole_rows(backend, n):
+    """The last slice must tell the worst values from those past the edge."""
+    for largest in (True, False):
+        check_rows(backend, draw_rows(np.random.default_rng(n), 150, n), n, largest=largest)
+
+
+@each("dtype", [float16, float32])
+@on("auto", *ROUTES)
+def test_slices_of_rounded_sums_neither_repeat_nor_skip_a_column(backend, dtype):
+    """That takes the same bits from every launch."""
+    check(backend, *real_numbers(150, 1000, 1101, dtype), 200, exact=False)
 
 
 @each("k", [10, 3000, 7500, 9000, 40_001])
@@ -113,9 +143,9 @@ def test_a_long_list_beside_the_parts_of_float32(backend):
     check(backend, *whole_numbers(150, 72, 1101, float32), 64)
 
 
-@each("case", [(float32, 128), (float64, 64)])
+@each("case", [(float32, 128), (float64, 64), (float64, 65)])
 @on("host", "sweep", "cublaslt")
-def test_the_longest_list_of_a_wide_type(backend, case):
+def test_the_longest_lists_of_a_wide_type(backend, case):
     dtype, k = case
     check(backend, *whole_numbers(150, 72, 1101, dtype), k)
 

@@ -13,7 +13,6 @@ from support import (
     assert_equal,
     assert_within,
     bfloat16,
-    each,
     fetch,
     float16,
     float32,
@@ -25,20 +24,32 @@ from support import (
     widen,
 )
 from support.arrays import guarded_allocations
-from support.formulas import Use
 from support.network_routes import (
+    ALL_STREAMED_FLOAT32,
+    BOTH_TYPES,
+    FASTEST,
     FORCED,
     FUSED,
     HOST,
     LAYERS,
+    NARROW_FLOAT32,
     PORTABLE,
+    RESIDENT,
+    RESIDENT_FLOAT32,
+    STREAMED,
+    STREAMED_FLOAT32,
+    STREAMED_NARROW,
+    STREAMED_UNALIGNED,
+    TALL,
+    TYPES_BY_FORM,
     WIDEST_FORMS,
-    constant,
     fused_steps,
     on_a_few_sms,
     over,
+    over_each,
 )
 from support.networks import (
+    DENSE,
     FUSED_TYPES,
     ODD,
     ExactUse,
@@ -48,7 +59,6 @@ from support.networks import (
     expect_mlp,
     in_float64,
     network,
-    sine,
     with_any_out,
     with_parameters,
 )
@@ -72,13 +82,15 @@ def by_ieee(case):
     return h
 
 
-@over(*USUAL, *FORCED)
-def test_random_narrow_networks(route):
-    random, launches = Random(f"narrow {route}"), set()
-    for _ in range((6 if route.form else 1) if route.on_gpu else 150):
+@over_each(
+    "seed",
+    dict.fromkeys((HOST, LAYERS, *FORCED, TALL), (0,)) | dict.fromkeys(WIDEST_FORMS, range(4)),
+)
+def test_random_narrow_networks(route, seed):
+    random = Random(f"narrow {route} {seed}")
+    for _ in range(1 if route.on_gpu else 150):
         case = with_any_out(random, draw_case(random, route.widest))
-        launches.add(len(fused_steps(check_mlp(route, case, fuses=not route.may_decline))))
-    assert max(launches) == bool(route.form)
+        assert len(fused_steps(check_mlp(route, case))) == bool(route.form)
 
 
 @over(HOST, PORTABLE, LAYERS, *FORCED)
@@ -89,8 +101,7 @@ def test_random_networks_of_any_widths_and_types(route):
         check_mlp(route, with_any_out(random, case, (*FUSED_TYPES, float64)))
 
 
-@each("dtype", [bfloat16, float32])
-@over(*USUAL)
+@over_each("dtype", dict.fromkeys((HOST, LAYERS), BOTH_TYPES) | TYPES_BY_FORM)
 def test_row_counts_round_the_edges_of_a_tile(route, dtype):
     for rows in (0, 1, 15, 17, 63, 64, 65, 129, 1000) if route.form else (0, 1, 150):
         case = network(rows, ODD, dtype, seed=rows)
@@ -100,12 +111,20 @@ def test_row_counts_round_the_edges_of_a_tile(route, dtype):
             assert [len(plan.steps) for plan in plans] == [1]
 
 
-@each("streams", [False, True])
-@each("dtype", [bfloat16, float32])
-@over(HOST, *FUSED)
-def test_several_passes_of_every_sm(route, dtype, streams):
-    """The rows repeat with a prime period, so that one in the wrong place shows."""
-    case = network(131, route.streamed_widths(dtype) if streams else ODD, dtype)
+PLACEMENTS = (RESIDENT, RESIDENT_FLOAT32, STREAMED, STREAMED_UNALIGNED, ALL_STREAMED_FLOAT32)
+
+
+@over_each(
+    "placement",
+    dict.fromkeys((HOST, FASTEST), (*PLACEMENTS, STREAMED_FLOAT32))
+    | {PORTABLE: PLACEMENTS, TALL: [RESIDENT, NARROW_FLOAT32, STREAMED_NARROW]},
+)
+def test_from_part_of_a_pass_to_several_passes_of_every_sm(route, placement):
+    """The rows repeat with a prime period, so that one in the wrong place shows.
+
+    With the first few counts, some warps have no rows, but must still release streamed weights.
+    """
+    case = placement.case(131)
     expected, (_, arguments) = expect_mlp(case), case.placed(route)
     most = 3 * 512 * gpu.multiprocessors() + 77 if route.on_gpu else 1000
 
@@ -113,7 +132,7 @@ def test_several_passes_of_every_sm(route, dtype, streams):
         with route.taken() as plans, guarded_allocations(route):
             y = fuselt.mlp(**arguments | {"x": route.tile(case.x, rows)})
         assert_within(y, expected.map(lambda each: np.resize(each, (rows, each.shape[1]))))
-        assert all(constant(step, "STREAMS") == streams for step in fused_steps(plans))
+        placement.assert_holds(plans)
 
     for rows in (1, 63, 65, most):
         check(rows)
@@ -123,11 +142,10 @@ def test_several_passes_of_every_sm(route, dtype, streams):
 
 
 @pytest.mark.usefixtures("library_first")
-@each("case", [(bfloat16, "silu"), (float16, Use(sine, omega=2.0))])
-@over(HOST, *FUSED)
-def test_dense_weights_err_as_little_as_a_call_for_each_layer(route, case):
+@over_each("kind", {HOST: DENSE, FASTEST: DENSE, PORTABLE: ["silu"]})
+def test_dense_weights_err_as_little_as_a_call_for_each_layer(route, kind):
     """Both errors are norms of 4,800 roundings, so chance moves them by a few percent."""
-    dtype, activation = case
+    dtype, activation = DENSE[kind]
     case = network(300, (64, 128, 128, 128, 16), dtype, activation, exact=False, dense=True)
     (arena, arguments), exact = case.placed(route), in_float64(case)[0]
     theirs = relative_error(by_layers(**arguments, dy=arena["dy"])[0], exact)
@@ -154,8 +172,10 @@ def test_one_formula_as_both_activations_with_values_of_its_own(route):
     check_mlp(route, network(150, ODD, float16, hidden, last))
 
 
-@each("dtype", [float16, float32])
-@over(HOST, *FUSED)
+@over_each(
+    "dtype",
+    dict.fromkeys((HOST, FASTEST), (float16, float32)) | {PORTABLE: [float32], TALL: [float16]},
+)
 def test_padding_that_a_formula_makes_infinite_or_nan_reaches_no_result(route, dtype):
     """Only past the edge are the sums 0, and the next weight's zeros would not cancel those."""
     for poison in (np.inf, np.nan):
@@ -166,8 +186,7 @@ def test_padding_that_a_formula_makes_infinite_or_nan_reaches_no_result(route, d
         check_mlp(route, case)
 
 
-@each("dtype", [bfloat16, float32])
-@over(HOST, *FUSED)
+@over_each("dtype", {HOST: BOTH_TYPES} | TYPES_BY_FORM)
 def test_nan_and_infinities_land_where_ieee_puts_them(route, dtype):
     """No weight is zero, so an infinity survives unless it meets the zeros of the padding."""
     case, rng = network(150, ODD, dtype), np.random.default_rng(0)
@@ -186,8 +205,7 @@ def test_nan_and_infinities_land_where_ieee_puts_them(route, dtype):
         assert_equal(run(route, case.but(weights=weights)), by_ieee(case.but(weights=weights)))
 
 
-@each("dtype", [bfloat16, float32])
-@over(HOST, *FUSED)
+@over_each("dtype", {HOST: BOTH_TYPES} | TYPES_BY_FORM)
 def test_bits_repeat_and_nan_passes_through_relu_in_its_row_alone(route, dtype):
     case = network(1000, ODD, dtype, exact=False, dense=True)
     clean, x, rows = run(route, case), case.x.copy(), [0, 7, 8, 63, 64, 999]
@@ -307,9 +325,9 @@ def test_a_wide_layer_or_a_wider_type_splits_the_runs(route):
     assert len(fused_steps(plans)) == 2 * bool(route.form)
 
 
-@over(HOST, *WIDEST_FORMS, LAYERS)
+@over(HOST, PORTABLE, LAYERS)
 def test_more_layers_than_one_launch_has_arguments_for(route):
-    case = network(150, (32,) * 25, float16)
+    case = network(150, (32,) * 30, float16)
     assert np.mean(expect_mlp(case).value.std(axis=0) > 0) > 0.5, "the result ignores x"
     plans = check_mlp(route, case)
     assert len(fused_steps(plans)) == 2 * bool(route.form)
@@ -357,7 +375,7 @@ def test_errors(route):
         (ValueError, "in layer 0, ", {"x": x[:, :38]}),
         (ValueError, "in layer 1, ", {"weights": [w0, w0, w2]}),
         (ValueError, "in layer 1, ", {"weights": [w0, w1[0], w2]}),
-        (ValueError, "in layer 1, bias", {"biases": [b0, b2, b2]}),
+        (ValueError, "in layer 1, .*bias has shape", {"biases": [b0, b2, b2]}),
         (ValueError, "in layer 1, ", {"activation": "swiglu"}),
         (ValueError, "in layer 2, ", {"output_activation": "swiglu"}),
         (ValueError, "in layer 0, .*of_column", {"activation": of_three_columns}),

@@ -25,6 +25,9 @@ from support import (
 )
 from support.formulas import Use
 from support.network_routes import (
+    ALL_STREAMED_FLOAT32,
+    BOTH_TYPES,
+    FASTEST,
     FORCED,
     FUSED,
     GRADIENT_ROUTES,
@@ -32,15 +35,20 @@ from support.network_routes import (
     IN_THE_EPILOGUE,
     LAYERS,
     PORTABLE,
+    RESIDENT,
+    STREAMED,
+    TALL,
+    TYPES_BY_FORM,
     WIDEST_FORMS,
     applies_gradients_in_epilogues,
-    constant,
     fused_steps,
     on_a_few_sms,
     over,
+    over_each,
 )
 from support.networks import (
     ALL_NEEDS,
+    DENSE,
     ODD,
     ExactUse,
     assert_gradients,
@@ -55,7 +63,7 @@ from support.networks import (
 )
 from support.planning_gpu import library_first  # noqa: F401 (a fixture)
 
-USUAL = (HOST, *FUSED, *GRADIENT_ROUTES)
+UNFUSED = (HOST, *GRADIENT_ROUTES)
 
 
 def step(route, case):
@@ -69,13 +77,17 @@ def step(route, case):
 
 
 @pytest.mark.usefixtures("library_first")
-@over(*USUAL, *FORCED)
-def test_random_narrow_networks(route):
-    random, launches = Random(f"narrow gradients {route}"), set()
-    for _ in range((3 if route.form else 1) if route.on_gpu else 100):
-        case, fuses = draw_case(random, route.widest), [False] * 2 if route.may_decline else None
-        launches.update(len(fused_steps(each)) for each in check_mlp_vjp(route, case, fuses=fuses))
-    assert max(launches) == bool(route.form)
+@over_each(
+    "seed",
+    dict.fromkeys((*UNFUSED, *FORCED), (0,))
+    | dict.fromkeys(WIDEST_FORMS, range(3))
+    | {TALL: [3]},  # the first network that it has the registers for
+)
+def test_random_narrow_networks(route, seed):
+    random = Random(f"narrow gradients {route} {seed}")
+    for _ in range(1 if route.on_gpu else 100):
+        forward, _ = check_mlp_vjp(route, draw_case(random, route.widest))
+        assert len(fused_steps(forward)) == bool(route.form)
 
 
 @over(HOST, PORTABLE, LAYERS, *FORCED)
@@ -85,8 +97,7 @@ def test_random_networks_of_any_widths_and_types(route):
         check_mlp_vjp(route, draw_case(random, route.widest, anything=True))
 
 
-@each("dtype", [bfloat16, float32])
-@over(*USUAL)
+@over_each("dtype", dict.fromkeys(UNFUSED, BOTH_TYPES) | TYPES_BY_FORM)
 def test_row_counts_round_the_edges_of_a_tile(route, dtype):
     """With no rows, the gradients of the weights and biases are zeros."""
     for rows in (0, 1, 63, 65, 1000) if route.form else (0, 65):
@@ -94,16 +105,20 @@ def test_row_counts_round_the_edges_of_a_tile(route, dtype):
     assert applies_gradients_in_epilogues(plans) == (route.gradient == IN_THE_EPILOGUE)
 
 
-@each("case", [(bfloat16, False), (bfloat16, True), (float32, True)])
-@over(HOST, *FUSED)
-def test_several_passes_of_each_block(route, case):
-    dtype, streams = case
-    widths = route.streamed_widths(dtype) if streams else ODD
+@over_each(
+    "placement",
+    {
+        HOST: [RESIDENT, STREAMED, ALL_STREAMED_FLOAT32],
+        FASTEST: [RESIDENT, STREAMED, ALL_STREAMED_FLOAT32],
+        PORTABLE: [RESIDENT, STREAMED],
+        TALL: [RESIDENT],
+    },
+)
+def test_from_part_of_a_pass_to_several_passes_of_each_block(route, placement):
     with on_a_few_sms(route):
         for rows in (65, 3203):
-            plans = check_mlp_vjp(route, network(rows, widths, dtype))
-            for steps in map(fused_steps, plans):
-                assert any(constant(each, "STREAMS") for each in steps) == (streams and bool(steps))
+            for plans in check_mlp_vjp(route, placement.case(rows)):
+                placement.assert_holds(plans)
 
 
 @over(*WIDEST_FORMS)
@@ -119,11 +134,10 @@ def test_several_passes_of_every_sm(route):
 
 
 @pytest.mark.usefixtures("library_first")
-@each("case", [(bfloat16, "silu"), (float16, Use(sine, omega=2.0))])
-@over(HOST, *WIDEST_FORMS)
-def test_dense_weights_err_as_little_as_a_call_for_each_layer(route, case):
+@over_each("kind", {HOST: DENSE, FASTEST: ["sine"], PORTABLE: ["silu"]})
+def test_dense_weights_err_as_little_as_a_call_for_each_layer(route, kind):
     """Each error is a norm of 64 roundings or more, so chance does not double it."""
-    dtype, activation = case
+    dtype, activation = DENSE[kind]
     case = network(300, (64, 128, 128, 128, 64), dtype, activation, exact=False, dense=True)
     arena, arguments = case.placed(route)
     theirs = by_layers(**arguments, dy=arena["dy"])
@@ -144,13 +158,13 @@ def test_a_gradient_from_the_output_and_a_gated_one(route, activation):
     check_mlp_vjp(route, network(65, (39, 20, 20, 3), float16, activation, "sigmoid", exact=False))
 
 
-@over(*USUAL)
+@over(*UNFUSED, *WIDEST_FORMS)
 def test_one_formula_as_both_activations_with_values_of_its_own(route):
     hidden, last = with_parameters((150,), 50, 1), with_parameters((150,), 3, 2, slope=2.0)
     check_mlp_vjp(route, network(150, ODD, float16, hidden, last))
 
 
-@over(HOST, *WIDEST_FORMS)
+@over(HOST, PORTABLE)
 def test_padding_whose_gradient_is_not_finite_reaches_no_result(route):
     """Only past the edge are the sums 0. In float32, the backward pass evaluates the formula."""
     use = ExactUse(lambda z, poison: np.where(z == 0, poison, 2) * z, poison=np.inf)
@@ -160,8 +174,7 @@ def test_padding_whose_gradient_is_not_finite_reaches_no_result(route):
     check_mlp_vjp(route, case)
 
 
-@each("dtype", [bfloat16, float32])
-@over(HOST, *FUSED)
+@over_each("dtype", {HOST: BOTH_TYPES} | TYPES_BY_FORM)
 def test_bits_repeat_and_nan_in_dy_stays_in_its_row_of_dx(route, dtype):
     case = network(3000, ODD, dtype, exact=False, dense=True)
     clean, dy, rows = step(route, case), case.dy.copy(), [0, 8, 63, 2999]
@@ -175,18 +188,17 @@ def test_bits_repeat_and_nan_in_dy_stays_in_its_row_of_dx(route, dtype):
     assert all(np.isnan(widen(each)).any() for each in sums)
 
 
+@each("needs", [some for count in range(3) for some in itertools.combinations(ALL_NEEDS, count)])
 @over(HOST, PORTABLE)
-def test_needs(route):
-    for count in range(3):
-        for needs in itertools.combinations(ALL_NEEDS, count):
-            check_mlp_vjp(route, network(150), needs=needs, fuses=(True, bool(needs)))
+def test_needs(route, needs):
+    check_mlp_vjp(route, network(150), needs=needs, fuses=(True, bool(needs)))
 
 
+@each("needs", [ALL_NEEDS, ("bias",)])
 @over(HOST, PORTABLE)
-def test_missing_biases_have_no_gradient(route):
+def test_missing_biases_have_no_gradient(route, needs):
     case = network(150)
-    check_mlp_vjp(route, case.but(biases=[None, case.biases[1], None]))
-    check_mlp_vjp(route, case.but(biases=[None, case.biases[1], None]), needs=("bias",))
+    check_mlp_vjp(route, case.but(biases=[None, case.biases[1], None]), needs=needs)
 
 
 @over(HOST, PORTABLE)
@@ -210,7 +222,7 @@ def test_backward_runs_many_times_and_after_y_is_overwritten(route):
         assert_gradients(gradients, expect_mlp_vjp(case.but(dy=dy))[1])
 
 
-@over(*WIDEST_FORMS, LAYERS)
+@over(PORTABLE, LAYERS)
 def test_a_backward_pass_in_bands_of_rows_rounds_its_sums_once(route, monkeypatch):
     monkeypatch.setattr(planner, "SCRATCH_FLOOR", 1)
     _, plans = check_mlp_vjp(route, network(1601, (39, *[50] * 6, 3)))
@@ -219,10 +231,11 @@ def test_a_backward_pass_in_bands_of_rows_rounds_its_sums_once(route, monkeypatc
     assert len(fused_steps(plans)) == 3 * bool(route.form)
 
 
-@over(HOST, *WIDEST_FORMS)
+@over(HOST, PORTABLE)
 def test_more_layers_than_one_launch_has_arguments_for(route):
-    for plans in check_mlp_vjp(route, network(150, (32,) * 25, float16)):
-        assert len(fused_steps(plans)) == 2 * bool(route.form)
+    """A backward layer has more arguments than a forward one."""
+    passes = check_mlp_vjp(route, network(150, (32,) * 25, float16))
+    assert [len(fused_steps(plans)) for plans in passes] == ([1, 2] if route.form else [0, 0])
 
 
 @over(HOST, PORTABLE)

@@ -6,29 +6,44 @@ Run these under compute-sanitizer, like those of test_sanitized.py.
 import pytest
 
 import fuselt
-from support import assert_within, bfloat16, each, float32, gpu
-from support.network_routes import FUSED, on_a_few_sms, over
-from support.networks import ODD, assert_gradients, expect_mlp_vjp, network
+from support import assert_within, gpu
+from support.network_routes import (
+    ALL_STREAMED_FLOAT32,
+    FASTEST,
+    PORTABLE,
+    RESIDENT,
+    RESIDENT_FLOAT32,
+    STREAMED,
+    TALL,
+    on_a_few_sms,
+    over_each,
+)
+from support.networks import assert_gradients, expect_mlp_vjp
 
 pytestmark = pytest.mark.gpu
 
 
-@each("streams", [False, True])
-@each("dtype", [bfloat16, float32])
-@over(*FUSED)
-def test_a_network_stays_inside_its_arrays(route, dtype, streams):
-    case, put = (
-        network(777, route.streamed_widths(dtype) if streams else ODD, dtype),
-        gpu.cupy.asarray,
-    )
+PLACEMENTS = (RESIDENT, RESIDENT_FLOAT32, STREAMED)
+
+
+@over_each(
+    "placement",
+    {FASTEST: [*PLACEMENTS, ALL_STREAMED_FLOAT32], PORTABLE: PLACEMENTS, TALL: [RESIDENT]},
+)
+def test_a_network_stays_inside_its_arrays(route, placement):
+    case, put = placement.case(777), gpu.cupy.asarray
     expected_y, expected = expect_mlp_vjp(case)
     with gpu.cupy.cuda.using_allocator(None), on_a_few_sms(route):
-        operands = put(case.x), [*map(put, case.weights)], [*map(put, case.biases)]
+        weights = [
+            put(each.T.copy()).T if f"w{layer}" in placement.transposed else put(each)
+            for layer, each in enumerate(case.weights)
+        ]
+        operands = put(case.x), weights, [*map(put, case.biases)]
         with route.taken():
             alone = fuselt.mlp(*operands, activation="relu")
         with route.taken():
             y, backward = fuselt.mlp_vjp(*operands, activation="relu")
-        with route.taken():
+        with route.taken(fuses=route.must_fuse(case, backward=True)):
             gradients = backward(put(case.dy))
     assert_within(alone, expected_y)
     assert_within(y, expected_y)

@@ -28,6 +28,7 @@ from support import (
     float32,
     float64,
 )
+from support.network_routes import plan_mlp
 from support.planning import (
     ADA,
     AMPERE,
@@ -43,6 +44,8 @@ from support.planning import (
     plan_linear,
     plan_matmul,
     plan_quantized,
+    plan_reducing,
+    preferring,
 )
 
 TARGETS = (TURING, AMPERE, HOPPER, BLACKWELL)
@@ -58,6 +61,11 @@ def reduce(dtype, reduction, **circumstances):
     operation = MatmulReduce(IDENTITY, None, True, False, False, False, reduction=reduction)
     arrays = {"a": array(4096, 64, dtype=dtype), "b": array(256, 64, dtype=dtype).T}
     return plan_call(operation, arrays, **circumstances)
+
+
+def network(work, script):
+    with preferring({"network": None}):
+        return plan_mlp(4096, (3, 20, 20, 1), bfloat16, "relu", work, script.target)
 
 
 def quantize(stored, per_row, columns, dtype, block=None):
@@ -96,6 +104,7 @@ ANYWHERE = {
     "argmin": call(reduce, float16, "argmin"),
     "logsumexp": call(reduce, float32, "logsumexp"),
     "sum in a pass": call(reduce, float32, "sum", backend="cublaslt"),
+    "search in a pass": call(plan_reducing, 150, 72, 304, best=10, backend="cublaslt"),
     "saved signs": call(forward, "leaky_relu", 61, float16),
     "backward": call(plan_backward, 100_000, 64, 64, bfloat16, activation="relu", needs="b"),
     "int8": call(plan_quantized, 64, 64, 64, INT8, on_the_fly=True),
@@ -116,7 +125,10 @@ FROM_AMPERE = {
     "small_k_mma": call(plan_linear, 4096, 45, 64, bfloat16, activation="silu", choose=SKINNY),
     "bf16x3": call(plan_linear, 4096, 1021, 4096, float32, fp32_precision="bf16x3"),
     "float32 in three parts": call(plan_linear, 4096, 1024, 4096, float32, activation="tanh"),
-    "tiled sum": call(reduce, float32, "sum", choose={"direct": None}),
+    "swept sum": call(reduce, float32, "sum", choose={"direct": None}),
+    "swept search": call(plan_reducing, 150, 72, 304, best=10, choose={"direct": DirectConfig()}),
+    "swept chain": call(plan_reducing, 150, 72, 304, t=16, choose={"direct": DirectConfig()}),
+    "network": call(network, "backward to x"),
     "int4": call(int4_layer, 1, dtype=bfloat16),
     "few rows of fp8": call(plan_quantized, 16, 512, 512, E4M3, on_the_fly=True),
     "blocks of int8": call(plan_quantized, 1, 512, 512, INT8, block=(1, 128), on_the_fly=True),

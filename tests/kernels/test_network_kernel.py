@@ -27,7 +27,13 @@ ON_HOPPER = [
     *((float32, work, *row) for work in ("inference", *TRAINING) for row in SIX[:4]),
 ]
 # Elsewhere only those that need the most registers, since each takes some seconds to compile.
-ELSEWHERE = [case for case in ON_HOPPER if case[-1] == "silu" and case[3] >= 128]
+ELSEWHERE = [
+    (gpu, *case)
+    for gpu in ("A100", "3090")
+    for case in ON_HOPPER
+    if case[-1] == "silu" and case[3] >= 128
+    if (gpu, *case[:2]) != ("3090", float32, "backward")  # which 99 KB of shared memory cannot hold
+]
 
 
 def step_of(gpu, dtype, work, inputs, width, outputs, activation, config=None):
@@ -39,7 +45,7 @@ def step_of(gpu, dtype, work, inputs, width, outputs, activation, config=None):
     return steps[0]
 
 
-def assert_no_spills(gpu, case):
+def assert_no_spills(gpu, *case):
     step = step_of(gpu, *case)
     found = complaints(log_of(step.kernel, target=GPUS[gpu]))
     assert not found, f"{found} in {constant(step, 'THREADS')} threads: {step.summary}"
@@ -47,14 +53,13 @@ def assert_no_spills(gpu, case):
 
 @each("case", ON_HOPPER)
 def test_no_spills_on_hopper(case):
-    assert_no_spills("H100", case)
+    assert_no_spills("H100", *case)
 
 
 @pytest.mark.slow
 @each("case", ELSEWHERE)
-@each("gpu", ["A100", "3090"])
-def test_no_spills_on_other_gpus(gpu, case):
-    assert_no_spills(gpu, case)
+def test_no_spills_on_other_gpus(case):
+    assert_no_spills(*case)
 
 
 @each("work", ["saving", "backward to x"])

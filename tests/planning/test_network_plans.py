@@ -49,11 +49,15 @@ class Interpreted(Route):
     on_gpu = False
     is_planned = True
 
+    @property
+    def has_much_shared_memory(self):
+        return self.world.target.shared_bytes > 128 << 10
+
     def must_fuse(self, case, *, backward=False):
         """The widest layers on GPUs with little shared memory have a test of their own."""
         widest = max(size for weight in case.weights for size in weight.shape)
         is_tight = widest > self.widest(case.dtypes[0]) // 2
-        has_room = not is_tight or self.world.target.shared_bytes > 128 << 10
+        has_room = not is_tight or self.has_much_shared_memory
         return has_room and not self.may_decline and super().must_fuse(case, backward=backward)
 
     @contextlib.contextmanager
@@ -137,13 +141,16 @@ def test_both_places_for_the_gradient_of_a_wide_layer(gpu, gradient, activation)
 @each("activation", ["relu", "silu"])
 @each("dtype", [bfloat16, float32])
 @each("gpu", ABLE_GPUS)
-def test_every_gpu_fuses_the_widest_layers_in_both_passes(gpu, dtype, activation):
+def test_every_gpu_fuses_the_widest_layers(gpu, dtype, activation):
+    """In float32, a backward pass has no room for its column sums beside two stages in 99 KB."""
     with fused_on(gpu).forced() as route:
         width = route.widest(dtype)
         case = network(70, (width,) * 6, dtype, activation, exact=activation == "relu")
-        forward = check_mlp(route, case, fuses=True)
-        for plans in (forward, *check_mlp_vjp(route, case, fuses=(True, True))):
-            assert any(constant(step, "STREAMS") for step in fused_steps(plans))
+        has_room = dtype != float32 or route.has_much_shared_memory
+        alone = check_mlp(route, case, fuses=True)
+        forward, backward = check_mlp_vjp(route, case, fuses=(True, has_room))
+    for plans in (alone, forward, *[backward] * has_room):
+        assert any(constant(step, "STREAMS") for step in fused_steps(plans))
 
 
 @each("widths", [(39, 1, 50, 50, 3), (39, 50, 1, 50, 3), (1, 1, 1, 1), (8, 16, 1, 16, 8)])

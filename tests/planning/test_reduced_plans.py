@@ -1,6 +1,7 @@
 """Plans of formulas and reductions: run by the NumPy interpreter, measured, and compiled."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from fuselt._backends.direct.sweep import SWEEP_TILES
 from fuselt._jit import compiler
 from fuselt._operations.linear import Layer
 from fuselt._plan.steps import KernelStep
+from fuselt._planner import routes
 from fuselt._rewrites import reducing
 from support import (
     REAL,
@@ -174,6 +176,33 @@ def test_a_vast_reduction_stays_in_our_kernels(target, dtype):
     assert plan.scratch_bytes <= SCRATCH_BOUND
     assert len(plan.steps) <= 3
     assert set(names(plan)) <= {"presplit", "hopper_reduce", "sweep", "combine_partials"}
+
+
+@each("call", ["reduction", "best", "t"])
+@each("dtype", [float16, float32])
+@each("target", ["turing", "hopper"])
+def test_many_pieces_follow_the_precedent_of_a_few(target, dtype, call):
+    """A few differ: the last piece is narrower, and a chain has a second product in each."""
+    call = {call: {"reduction": "argmin", "best": 10, "t": 16}[call]}
+
+    def plan_and_count():
+        priced, take_cheapest = [], routes.take_cheapest
+
+        def counted(builder, problem, offered):
+            priced.append(not builder.is_dry)
+            return take_cheapest(builder, problem, offered)
+
+        with mock.patch.object(routes, "take_cheapest", counted), preferring({"unfused": None}):
+            script = Script(target=TARGETS[target])
+            return plan_reducing(4096, 64, 250_007, dtype, **call, script=script), sum(priced)
+
+    plan, count = plan_and_count()
+    with mock.patch.object(routes, "_follows_precedent", return_value=False):
+        afresh, count_afresh = plan_and_count()
+    assert count < 10
+    assert count_afresh > 60
+    assert plan.steps == afresh.steps
+    assert (plan.scratch_bytes, plan.reasons) == (afresh.scratch_bytes, afresh.reasons)
 
 
 def test_k_means_in_half_precision_takes_two_launches_on_hopper():

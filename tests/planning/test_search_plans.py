@@ -21,7 +21,7 @@ from support.formulas import Use
 from support.planning import AMPERE, GPUS, HOPPER, TURING, Script, names, plan_reducing, preferring
 from support.planning_runs import World, draw_layouts, draw_world, seeded
 from support.reductions import giving, in_small_pieces, whole_numbers
-from support.searches import check_topk, draw_rows
+from support.searches import check_topk, draw_rows, ordered_rows
 
 HOST = Backend("host")
 SCRATCH_BOUND = 256 << 20
@@ -131,7 +131,7 @@ def kernel_steps(*plans):
 
 
 def draw_k(random, n):
-    return min(n, random.choice([1, 10, 16, 17, 64, 65, 128, 129, n, random.randint(1, n)]))
+    return min(n, random.choice([1, 10, 16, 17, 64, 65, 128, 129, 200, n, random.randint(1, n)]))
 
 
 @seeded(150)
@@ -179,13 +179,31 @@ def in_bands_and_pieces(route):
     assert "works in pieces, a range of rows at a time" in plans[0].reasons
 
 
+@each("k", [10, 129])
 @each("route", CHOICES)
-def test_a_search_in_bands_of_rows(route):
+def test_a_search_in_bands_of_rows(route, k):
     a, b, bias = whole_numbers(14, 16, 20_001)
     use = Use(_shifted, term=integers((2, 7, 1), float32, 4))
     with in_bands_and_pieces(route) as plans:
-        check_topk(HOST, a.reshape(2, 7, 16), b, 10, use=use, bias=bias)
+        check_topk(HOST, a.reshape(2, 7, 16), b, k, use=use, bias=bias)
     assert ("select_rows" in names(plans[0])) == (route == "unfused")
+
+
+@each("size", [(65, 2101), (129, 2101), (200, 2101), (200, 20_001), (129, 129), (301, 301)])
+@each("dtype", [float16, float32])
+@each("route", sorted(FUSED))
+def test_a_search_in_slices(route, dtype, size):
+    """Every slice must run the same kernel on the same spans, or its sums might round otherwise."""
+    (k, n), most = size, 128 if dtype == float16 else 64
+    rows = np.concatenate([ordered_rows(n), draw_rows(np.random.default_rng(k), 12, n)])
+    a, b, use = giving(rows, dtype)
+    with World(choice=CHOICES[route]).interpreting() as plans:
+        for largest in (True, False):
+            check_topk(HOST, a, b, k, largest=largest, use=use)
+    first, *others = plans[0].products
+    assert (first.kernel.name, 1 + len(others)) == (route, -(-k // most))
+    assert all((step.kernel, step.shape) == (first.kernel, first.shape) for step in others)
+    assert n < 20_001 or first.arguments["partials"].width < n // 2, "there are too few spans"
 
 
 @each("k", [10, 3000, 7168, 7169, 9000, 70_001])
@@ -210,7 +228,7 @@ def test_a_chain_in_bands_of_rows_pieces_of_columns_and_slices_of_v(route, dtype
     assert ("columns of v at a time" in reasons) == (route != "unfused")
 
 
-@each("call", ["search", "chain"])
+@each("call", ["search", "search in slices", "chain"])
 @each("route", CHOICES)
 def test_one_plan_serves_neighbouring_sizes(monkeypatch, route, call):
     """The plan for the first sizes is made once, and run on all of them."""
@@ -225,10 +243,10 @@ def test_one_plan_serves_neighbouring_sizes(monkeypatch, route, call):
     with World(choice=CHOICES[route]).interpreting():
         for m, n in sizes:
             a, b, bias = whole_numbers(m, 72, n)
-            if call == "search":
-                check_topk(HOST, a, b, 10, bias=bias)
-            else:
+            if call == "chain":
                 check_chain(HOST, a, b, integers((n, 16), float16, 4), bias=bias)
+            else:
+                check_topk(HOST, a, b, 10 if call == "search" else 129, bias=bias)
     assert len(made) == len(sizes)
     assert FUSED.intersection(names(made[0])) == FUSED & {route}
 
@@ -283,6 +301,19 @@ def test_millions_by_millions_take_few_launches_and_bounded_scratch(gpu, dtype, 
     assert 0 < plan.scratch_bytes <= max(SCRATCH_BOUND, 2 * n * k * dtype.itemsize // 4)
     assert {step.kernel.name for step in plan.products} <= FUSED
     assert len(plan.products) <= n * n >> 35
+    assert len(plan.steps) <= 5 * len(plan.products)
+
+
+@each("k", [3, 128, 768])
+@each("dtype", [float16, float32, float64])
+@each("gpu", ["A100", "H100"])
+def test_millions_by_millions_in_slices_have_bounded_scratch(gpu, dtype, k):
+    n, slices = 3_000_000, 2 if dtype == float16 else 4
+    plan = plan_reducing(n, k, n, dtype, best=200, script=Script(target=GPUS[gpu]))
+    assert f"finds {200 // slices} of the best at a time" in plan.reasons
+    assert 0 < plan.scratch_bytes <= max(SCRATCH_BOUND, 2 * n * k * dtype.itemsize // 4)
+    assert {step.kernel.name for step in plan.products} <= FUSED
+    assert len(plan.products) <= slices * (n * n >> 35)
     assert len(plan.steps) <= 5 * len(plan.products)
 
 

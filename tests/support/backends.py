@@ -132,19 +132,19 @@ def _skipping_unless_possible(tile):
 
 @dataclasses.dataclass(frozen=True)
 class ForcedKernel(Backend):
-    """One kernel of ours, which takes all that it can. `tile` replaces its usual one."""
+    """One kernel of ours, which takes all that it can. `tile_name` replaces its usual one."""
 
-    tile: str | None = None
+    tile_name: str | None = None
 
     @contextlib.contextmanager
     def forced(self):
         if self.name in ("tiled", "sweep"):
             require_capability(80, f"the {self.name} kernel")
         owner, config, kernels = _PROPOSALS[self.name]
-        config = DirectConfig(self.tile) if self.tile else config
+        config = DirectConfig(self.tile_name) if self.tile_name else config
         with (
-            _skipping_unless_possible(self.tile)
-            if self.tile in SWEEP_TILES
+            _skipping_unless_possible(self.tile_name)
+            if self.tile_name in SWEEP_TILES
             else contextlib.nullcontext(),
             without(Skinny, Direct, Hopper),
             preferring({owner: config}),

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -22,13 +23,13 @@ from fuselt._problem.activations import IDENTITY
 from fuselt._problem.gradients import SAVED_OPERAND, Gradient
 from support import gpu
 from support.backends import Backend
-from support.data import float32
-from support.networks import FUSED_TYPES, is_gated
+from support.data import bfloat16, float16, float32
+from support.networks import FUSED_TYPES, ODD, is_gated, network
 from support.planning import Script, array, plan_call, preferring
+from support.planning_networks import segments_of
 
 IN_THE_EPILOGUE, IN_A_PASS = "gradient in the epilogue", "gradient in a pass"
 ROW_BYTES = 512  # of the widest layer that the kernel takes
-MOST_SHARED_BYTES = 227 << 10
 
 
 def kernel_steps(plans):
@@ -67,15 +68,14 @@ class Route(Backend):
         """A form with taller tiles takes only the networks that it has the registers for."""
         return bool(self.form) and FORMS[self.form].warp_rows > 16
 
+    @property
+    def has_much_shared_memory(self):
+        """The other GPUs from Ampere on have 99 KB."""
+        return not self.on_gpu or gpu.capability() in (80, 87, 90, 100, 103, 110)
+
     def widest(self, dtype):
         """Return the widest layer to draw."""
         return ROW_BYTES // dtype.itemsize // (4 if self.may_decline else 1)
-
-    def streamed_widths(self, dtype):
-        """Return widths whose weights no GPU's shared memory holds."""
-        width = ROW_BYTES // dtype.itemsize // (2 if self.may_decline else 1) - 8
-        layer_bytes = width * width * (2 if dtype.itemsize == 2 else 6)
-        return (39, *[width] * (MOST_SHARED_BYTES // layer_bytes + 2), 3)
 
     def must_fuse(self, case, *, backward=False):
         """Say whether a network is of the kind that the contract promises one launch for."""
@@ -88,6 +88,8 @@ class Route(Backend):
             return False
         last = len(case.weights[-1]) if backward else case.dy.shape[-1]
         widths = [*(weight.shape[1] for weight in case.weights), last]
+        if backward and dtype == float32 and max(widths) > 64 and not self.has_much_shared_memory:
+            return False
         return 0 < min(widths) <= max(widths) <= ROW_BYTES // dtype.itemsize
 
     @contextlib.contextmanager
@@ -160,13 +162,67 @@ LAYERS = Route("auto")
 GRADIENT_ROUTES = tuple(Route("auto", gradient=each) for each in (IN_THE_EPILOGUE, IN_A_PASS))
 WIDEST_FORMS = tuple(each for each in FUSED if each.widest(float32) == ROW_BYTES // 4)
 PORTABLE = next(each for each in FUSED if not FORMS[each.form].uses_wgmma)
+(TALL,) = (each for each in FUSED if each.may_decline)  # is `PORTABLE` with more rows to a warp
+FASTEST = next(each for each in FUSED if FORMS[each.form].uses_wgmma)
+BOTH_TYPES = (bfloat16, float32)
+# The types in which each form has the registers for the widths `ODD`.
+TYPES_BY_FORM = dict.fromkeys(WIDEST_FORMS, BOTH_TYPES) | {TALL: [bfloat16]}
 FORCED = (Route("cublaslt"), Route("reference"))
+
+
+class Placement(NamedTuple):
+    """A network, and which weights stay in Hopper's shared memory: "all", "ends" or "none"."""
+
+    resident: str
+    dtype: object
+    widths: tuple
+    transposed: tuple = ()  # the names of weights
+
+    def __str__(self):
+        transposed = "".join(f"_{name}.T" for name in self.transposed)
+        return f"{self.resident}_resident_{self.dtype}_{self.widths[1]}{transposed}"
+
+    def case(self, rows):
+        layouts = dict.fromkeys(self.transposed, "transposed")
+        return network(rows, self.widths, self.dtype, layouts=layouts)
+
+    def assert_holds(self, plans):
+        """Other GPUs have less room, so they may stream the ends too."""
+        for step in fused_steps(plans):
+            first, *inner, last = (each.IS_RESIDENT for each in segments_of(step.kernel))
+            assert set(inner) == {self.resident == "all"}
+            if gpu.capability() == 90 or self.resident != "ends":
+                assert first == last == (self.resident != "none")
+
+
+RESIDENT = Placement("all", bfloat16, ODD)
+RESIDENT_FLOAT32 = Placement("all", float32, ODD)
+STREAMED = Placement("ends", bfloat16, (39, 248, 248, 248, 3), ("w2",))  # copied asynchronously
+STREAMED_UNALIGNED = Placement("none", float16, (250,) * 4, ("w1",))
+STREAMED_FLOAT32 = Placement("ends", float32, (39, *[120] * 4, 3))
+ALL_STREAMED_FLOAT32 = Placement("none", float32, (128,) * 5)
+# These two are narrow enough for `TALL`.
+STREAMED_NARROW = Placement("ends", bfloat16, (39, *[120] * 10, 3))
+NARROW_FLOAT32 = Placement("all", float32, (9, 20, 20, 3))
+
+
+def _parameter(route, *others):
+    marks = pytest.mark.gpu if route.on_gpu else ()
+    return pytest.param(route, *others, id="-".join(map(str, (route, *others))), marks=marks)
 
 
 def over(*routes):
     """Run a test with the `route` fixture on these routes. Write it nearest the function."""
-    marked = [pytest.param(r, id=str(r), marks=pytest.mark.gpu if r.on_gpu else ()) for r in routes]
-    return pytest.mark.parametrize("route", marked, indirect=True)
+    return pytest.mark.parametrize("route", [*map(_parameter, routes)], indirect=True)
+
+
+def over_each(name, values_by_route):
+    """Like `over`, but give each route its own values of the argument `name`.
+
+    A test should compile few kernels, since only separate tests can compile in parallel.
+    """
+    pairs = [_parameter(r, value) for r, values in values_by_route.items() for value in values]
+    return pytest.mark.parametrize(("route", name), pairs, indirect=["route"])
 
 
 def on_a_few_sms(route):

@@ -15,7 +15,7 @@ import fuselt
 from support.activations import ACTIVATIONS, GATED
 from support.arrays import LAYOUTS, Arena, blank, guarded_allocations
 from support.bounds import Bounded, activate, assert_within, differentiate, product, working_type
-from support.data import HALF, REAL, bfloat16, float32, float64, integers, normal, widen
+from support.data import HALF, REAL, bfloat16, float16, float32, float64, integers, normal, widen
 from support.expected import arithmetic_of, promote
 from support.formulas import Use, _as_saved
 from support.tracked import Tracked
@@ -43,6 +43,10 @@ def sine(z, omega):
 
 def smooth_gate(gate, up, of_row):
     return np.tanh(gate) * up + of_row
+
+
+# The types and activations of the networks with dense weights.
+DENSE = {"silu": (bfloat16, "silu"), "sine": (float16, Use(sine, omega=2.0))}
 
 
 def is_gated(activation):

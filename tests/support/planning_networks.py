@@ -17,11 +17,18 @@ from support.planning import address_of
 _VALUES = {"true": True, "false": False}
 _VALUES |= {cuda_type(dtype): dtype for dtype in map(np.dtype, (*REAL, bool, *"bBhHiIlL"))}
 _MOST_WORDS = 512  # in the 4 KiB of a kernel's parameters
+_LINE_BYTES, _SWIZZLE_PERIOD = 128, 1024
 _WRITTEN = ("out", "saved_z")
 
 
 def _padded(size, multiple=16):
     return size + -size % multiple
+
+
+def _chunk_bytes(s, rows, dtype):
+    """Return the size of that many of a weight's rows in shared memory, as in weights.cuh."""
+    lines = _padded(s.K, 64) // 64 * rows if s.IS_K_MAJOR else _padded(s.K)
+    return lines * _LINE_BYTES * (3 if dtype == float32 else 1)
 
 
 def segments_of(kernel):
@@ -94,23 +101,32 @@ class NetworkKernels:
         return arrays
 
     def _require_room(self, segments):
-        """Check that the weights, biases, sums and barriers fit, one after another."""
+        """Check that the ring, the weights, biases, sums and barriers fit, one after another."""
         k, shape = self.k, self.step.shape
-        column_bytes = [_padded(s.K) * (6 if k.Source == float32 else 2) for s in segments]
         columns = [s.BRANCHES * _padded(s.N) for s in segments]
-        least = [a * b for a, b in zip(columns, column_bytes, strict=True)]
-        assert all(size <= s.BYTES for s, size in zip(segments, least, strict=True))
-        sizes = [s.BYTES for s in segments]
-        for s in segments:
+        chunks = [
+            [
+                _chunk_bytes(s, min(CHUNK, count - first), k.Source)
+                for first in range(0, count, CHUNK)
+            ]
+            for s, count in zip(segments, columns, strict=True)
+        ]
+        end = k.STREAMS * k.STAGES * k.STAGE_BYTES
+        for layer, (s, sizes) in enumerate(zip(segments, chunks, strict=True)):
             assert sum(columns[: s.FIRST]) == s.FIRST_COLUMN
-            assert k.STREAMS or sum(sizes[: s.FIRST]) == s.FIRST_BYTE
             assert s.COUNT == 1 or (s.K == s.N and not s.IS_LAST)
-        if k.STREAMS:
-            assert k.STAGES > 1
-            assert max(map(min, least, (CHUNK * each for each in column_bytes))) <= k.STAGE_BYTES
-            assert sum(-(-each // CHUNK) for each in columns) == k.PASS_CHUNKS
+            if s.IS_RESIDENT:
+                start = s.FIRST_BYTE + (layer - s.FIRST) * s.BYTES
+                assert start >= end, "two weights overlap"
+                assert start % _SWIZZLE_PERIOD == 0
+                end = start + sum(sizes)
+            else:
+                assert max(sizes) <= k.STAGE_BYTES
+        assert all(s.IS_RESIDENT for s in segments) != k.STREAMS
+        assert k.STAGES > 1 or not k.STREAMS
+        assert k.STAGE_BYTES % _SWIZZLE_PERIOD == 0
         assert sum(columns) == k.ALL_COLUMNS
-        assert (k.STAGES * k.STAGE_BYTES if k.STREAMS else sum(sizes)) <= k.BIASES_OFFSET
+        assert end <= k.BIASES_OFFSET
         assert k.BIASES_OFFSET + 4 * k.ALL_COLUMNS <= k.SUMS_OFFSET
         sums_bytes = k.SUMS_COLUMNS * k.CONSUMER_WARPS * 4 * k.ALL_COLUMNS
         assert k.SUMS_OFFSET + sums_bytes <= k.BARRIERS_OFFSET

@@ -106,6 +106,10 @@ class ReductionKernels:
             total = reduce(widen(values), -1)
         self._view(self.p.out, k.Result, None, 1, writes=True)[..., 0] = total
 
+    @property
+    def _worst(self):
+        return -np.inf if self.k.SEEKS_MAX else np.nan
+
     def _order(self, values, indices):
         is_nan = np.isnan(values)
         numbers = np.where(is_nan, 0, values)
@@ -116,8 +120,7 @@ class ReductionKernels:
     def _best(self, entries, length, padding_index=_LAST_INT64):
         """Return a sorted run of the best of several (values, indices), filled up with padding."""
         shape = (*entries[0][0].shape[:-1], length)
-        worst = -np.inf if self.k.SEEKS_MAX else np.nan
-        padding = np.full(shape, worst), np.full(shape, padding_index)
+        padding = np.full(shape, self._worst), np.full(shape, padding_index)
         values, indices = (np.concatenate(each, -1) for each in zip(*entries, padding, strict=True))
         order = self._order(values, indices)[..., :length]
         return [np.take_along_axis(each, order, -1) for each in (values, indices)]
@@ -141,12 +144,26 @@ class ReductionKernels:
     def _entries(values, first):
         return values, np.broadcast_to(first + np.arange(values.shape[-1]), values.shape)
 
+    def _loses_to_the_ceiling(self, values, indices):
+        """Say which entries come after the last one that an earlier slice has found, if any."""
+        if not self.p.ceiling.values.data:
+            return np.ones(values.shape, bool)
+        (ceiling,) = self._load_runs(self.p.ceiling, values.dtype, 1, 1)
+        assert ceiling[1].max() < self.extent.columns, "the ceiling is not one of the row's entries"
+        pairs = (
+            np.stack(np.broadcast_arrays(*each), -1)
+            for each in zip((values, indices), ceiling, strict=True)
+        )
+        return self._order(*pairs)[..., 0] == 1  # the sort is stable, so a tie is not admitted
+
     def _select_in_registers(self, y):
         assert 0 < self.p.kept <= self.k.CAPACITY
-        runs = [
-            self._best([self._entries(part, start)], self.p.kept, start + _LAST_INT32)
-            for start, part in self._groups_of(y)
-        ]
+        runs = []
+        for start, part in self._groups_of(y):
+            entries, padding = self._entries(part, start), (self._worst, start + _LAST_INT32)
+            is_admitted = self._loses_to_the_ceiling(*entries)
+            admitted = [np.where(is_admitted, *each) for each in zip(entries, padding, strict=True)]
+            runs.append(self._best([admitted], self.p.kept, padding[1]))
         self._store_runs(self.p.partials, y.dtype, runs)
 
     def _select_in_shared_memory(self, y):

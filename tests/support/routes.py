@@ -86,6 +86,10 @@ def in_pieces(plan):
     return "works in pieces" in str(plan)
 
 
+def in_slices(plan):
+    return "of the best at a time" in str(plan)
+
+
 def as_bf16x3(plan):
     return "three bfloat16 products" in str(plan)
 
@@ -204,12 +208,9 @@ def assert_reduces(backend, plan):
     _assert_launches(backend, plan, {name: [kernel] for name, kernel in first.items()})
 
 
-def assert_selects(backend, plan, *, fits_registers=True):
+def assert_selects(backend, plan):
     """Check which of the three kernels makes a search's sorted runs, and that they are merged."""
-    first = dict.fromkeys(
-        (*_UNFUSED, *_FUSED_REDUCERS, *["auto"] * (not fits_registers)), "select_rows"
-    )
-    first |= _FUSED_REDUCERS if fits_registers else {}
+    first = dict.fromkeys(_UNFUSED, "select_rows") | _FUSED_REDUCERS
     _assert_launches(backend, plan, {name: [each, "merge_runs"] for name, each in first.items()})
 
 
