@@ -202,8 +202,8 @@ def test_on_the_gpu_whatever_the_precision_options(command):
     assert ended.status == 0
     ran_on = {result["ran_on"] for result in results if result["status"] == "ok"}
     elsewhere = set() if gpu.capability() == 90 else {"hopper"}
-    of_one_layer = {backend.name for backend in BACKENDS} - {"network"}  # as every case is
-    assert ran_on | elsewhere == of_one_layer | {"host"}
+    elsewhere |= set() if gpu.capability() >= 80 else {"network"}
+    assert ran_on | elsewhere == {backend.name for backend in BACKENDS} | {"host"}
     if gpu.capability() == 90:
         skipped = [result for result in results if result["status"] == "skipped"]
         fp8 = [str(case) for case in CASES if case.format in FLOAT8S]

@@ -11,6 +11,7 @@ from fuselt._operations.reduction import MatmulReduce
 from fuselt._problem.activations import IDENTITY
 from support import each, planning
 from support.data import bfloat16, complex64, float16, float32, float64
+from support.network_routes import plan_mlp
 from support.planning import (
     Script,
     array,
@@ -20,6 +21,7 @@ from support.planning import (
     plan_linear,
     plan_matmul,
     plan_quantized,
+    plan_reducing,
 )
 
 # Each has a cuBLAS with no defect that would change a route. test_defects.py has those that do.
@@ -30,8 +32,8 @@ TYPES = {"f16": float16, "bf16": bfloat16, "f32": float32, "f64": float64, "c64"
 SHORT_NAMES = {
     "cublaslt": "Lt", "hopper": "hopper", "hopper_reduce": "hopper", "gemv": "gemv",
     "small_k": "smallk", "small_k_mma": "smallk", "direct": "direct", "tiled": "tiled",
-    "tiled_reduce": "tiled", "quantized_gemv": "qgemv", "quantized_wgmma": "qwgmma",
-    "gemm": "gemm", "reference": "slow",
+    "sweep": "sweep", "quantized_gemv": "qgemv", "quantized_wgmma": "qwgmma",
+    "network": "net", "gemm": "gemm", "reference": "slow",
 }  # fmt: skip
 
 # Sizes are MxKxN, after any batch count. Every layer has a bias.
@@ -70,8 +72,8 @@ linear    f64  16x4096x1024      relu      Lt     Lt     Lt     Lt     Lt     Lt
 linear    f16  4095x4097x4093    relu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 linear    f16  2048x768x50304    -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 linear    f16  262144x63x256     relu      Lt     Lt     Lt     Lt     Lt     smallk Lt     Lt
-linear    f16  262144x256x3      -         direct gemv   Lt     gemv   gemv   gemv   gemv   tiled
-linear    f32  100000x3x128      tanh      smallk smallk smallk smallk smallk smallk smallk smallk
+linear    f16  262144x256x3      -         direct gemv   Lt     gemv   gemv   gemv   gemv   Lt
+linear    f32  100000x3x128      tanh      smallk smallk smallk tiled  smallk smallk smallk smallk
 linear    f32  100000x50x50      tanh      Lt     Lt     Lt     Lt     Lt     tiled  Lt     Lt
 linear    f32  100000x100x10     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Small layers
@@ -95,9 +97,25 @@ backward  f16  8192x8192x8192    relu      Lt     Lt     Lt     Lt     Lt     Lt
 backward  f32  4096x768x3072     tanh      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 backward  f32  1024x1024x1024    relu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Reductions
-reduce    f32  1048576x64x1024   argmin    Lt     tiled  tiled  tiled  tiled  hopper tiled  tiled
-reduce    f16  1048576x64x1024   argmin    Lt     tiled  tiled  tiled  tiled  hopper tiled  tiled
-reduce    f32  16384x8x16384     sum       Lt     tiled  tiled  tiled  tiled  tiled  Lt     tiled
+reduce    f32  1048576x64x1024   argmin    Lt     sweep  sweep  sweep  sweep  hopper sweep  sweep
+reduce    f16  1048576x64x1024   argmin    Lt     sweep  sweep  sweep  sweep  hopper sweep  sweep
+reduce    f32  16384x8x16384     sum       Lt     sweep  sweep  sweep  sweep  sweep  sweep  sweep
+topk      f32  16384x128x131072  10        Lt     sweep  sweep  sweep  sweep  hopper sweep  sweep
+topk      f16  16384x768x131072  10        Lt     Lt     Lt     Lt     Lt     hopper sweep  Lt
+topk      f32  1x128x1048576     10        gemv   gemv   gemv   sweep  sweep  gemv   gemv   gemv
+topk      f32  65536x3x65536     10        smallk sweep  sweep  sweep  sweep  sweep  sweep  sweep
+topk      f32  1024x128x131072   2000      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+chain     f32  65536x64x65536    16        Lt     sweep  sweep  sweep  sweep  hopper sweep  sweep
+chain     f32  65536x8x65536     16        Lt     sweep  sweep  sweep  sweep  sweep  sweep  sweep
+chain     f64  32768x64x32768    16        Lt     sweep  Lt     sweep  sweep  sweep  sweep  Lt
+chain     f32  8192x1024x8192    128       Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+# Networks of four hidden layers and 16 outputs, by rows, inputs and width
+mlp       f16  786432x64x64      relu      Lt     net    net    net    net    net    net    net
+mlp       f16  786432x64x256     silu      Lt     Lt     Lt     net    net    net    Lt     net
+mlp       f32  786432x3x64       tanh      smallk+Lt net    smallk+Lt net    net    net    net    net
+mlp       f32  786432x64x128     relu      Lt     net    Lt     net    Lt     net    net    Lt
+mlp       f16  256x64x128        relu      Lt     net    net    net    net    net    net    net
+mlp       f64  65536x3x64        tanh      Lt     direct+Lt Lt     Lt     Lt     direct+tiled direct+Lt Lt
 reduce    f16  8192x4096x8192    logsumexp Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Quantised weights
 quantised bf16 1x4096x4096       int4      direct qgemv  qgemv  qgemv  qgemv  qwgmma qgemv  qgemv
@@ -126,6 +144,11 @@ def plan_of(kind, dtype, sizes, detail, script):
             "fp8": (E4M3, {"on_the_fly": True}),
         }[detail]
         return plan_quantized(m, k, n, stored, dtype=dtype, script=script, **how)
+    if kind in ("topk", "chain"):
+        kept = {"best" if kind == "topk" else "t": int(detail)}
+        return plan_reducing(m, k, n, dtype, script=script, **kept)
+    if kind == "mlp":
+        return plan_mlp(m, (k, *[n] * 4, 16), dtype, detail, "inference", script.target)
     a, b = array(*batch, m, k, dtype=dtype), array(*batch, k, n, dtype=dtype)
     if kind == "matmul":
         return plan_matmul(a, b, script=script)

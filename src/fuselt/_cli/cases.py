@@ -48,6 +48,8 @@ class Case:
     format: DType | None = None  # the weight's quantised format; with 8 bits, x is quantised too
     per: Literal["tensor", "row"] = "tensor"
     batches: int = 0  # if not 0, x multiplies a batch of that many copies of the weight
+    # The function that computes the layer. The last two multiply it by an identity matrix.
+    through: Literal["linear", "mlp", "matmul_chain"] = "linear"
     allows_emulation: bool = False  # runs under `allow_cublas_emulation`
     most_error: float | None = None  # in place of the usual limit
 
@@ -161,6 +163,9 @@ CASES = (
     Case("tiny operands", (512, 256, 512), FLOAT32, None, _tiny_by_huge, most_error=_FMA_ERROR),
     Case("permutation", (512, 256, 256), FLOAT32, None, _permuted),
     Case("infinities", (512, 256, 512), FLOAT32, None, _with_infinities),
+    Case("network", (8192, 63, 100), FLOAT16, "relu", _small_integers, through="mlp"),
+    Case("network", (8192, 64, 64), FLOAT32, None, most_error=_FMA_ERROR, through="mlp"),
+    Case("chain", (8192, 8, 32), FLOAT32, "relu", _small_integers, through="matmul_chain"),
     Case("gated", (256, 512, 384), FLOAT16, "swiglu"),
     Case("transposed weight", (96, 200, 136), FLOAT16, "relu", _weight_by_columns),
     Case("odd sizes", (33, 67, 35), FLOAT16, "relu", _small_integers),

@@ -69,16 +69,31 @@ def _compute(case: Case, operands: Operands, out: Array, *, on_gpu: bool) -> tup
     """Return the result as a NumPy array, and the backend that computed it."""
     residual = np.full_like(out, case.residual) if case.residual else None
     host_weight = operands[1]
+    identity = None if case.through == "linear" else np.eye(len(host_weight), dtype=case.dtype)
     if on_gpu:
         import cupy
 
         operands, out = _upload(case, operands), cupy.asarray(out)
-        residual = None if residual is None else cupy.asarray(residual)
+        residual, identity = (None if a is None else cupy.asarray(a) for a in (residual, identity))
     x, weight, bias = operands
     if case.format is not None:
         weight = fuselt.quantize(weight, case.format, per=case.per)
     if case.bias_as == "c":
         call = partial(fuselt.matmul, x, weight.T, c=out, activation=case.activation, out=out)
+    elif case.through == "mlp":
+        call = partial(
+            fuselt.mlp, x, [weight, identity], [bias, None], activation=case.activation, out=out
+        )
+    elif case.through == "matmul_chain":
+        call = partial(
+            fuselt.matmul_chain,
+            x,
+            weight.T,
+            identity,
+            bias=bias,
+            activation=case.activation,
+            out=out,
+        )
     elif case.batches:
         weights = np.stack([host_weight] * case.batches)
         weights = cupy.asarray(weights) if on_gpu else weights

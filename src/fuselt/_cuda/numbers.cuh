@@ -178,7 +178,7 @@ template <class T, class Change>
 __forceinline__ T by_words(const T& value, Change change) {
   auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(value);
 #pragma unroll
-  for (u32& word : words.at) word = change(word);
+  for (int i = 0; i < sizeof(T) / 4; ++i) words.at[i] = change(words.at[i]);
   return bit_cast<T>(words);
 }
 

@@ -40,6 +40,7 @@ class Route(Generic[_Problem]):
     least_us: float = 0.0  # a lower bound on its price, which can save a dry run
     configs: Sequence[Config] = (None,)  # the backend's, from the cheapest
     kernel: str | None = None  # which of a backend's kernels it runs
+    extra_us: float = 0.0  # added to the price of its launches
 
     def __str__(self) -> str:
         return f"'{self.kernel or self.name}'"
@@ -83,7 +84,9 @@ def _prices(builder: Builder, problem: _Problem, routes: Sequence[Route[_Problem
         if route.least_us > best:
             prices.append(_Price(route.least_us, index, None))
         elif (dry_run := _dry_run(builder, problem, route)) and dry_run.steps <= MAX_STEPS:
-            prices.append(_Price(price_of(builder.target, dry_run), index, dry_run))
+            prices.append(
+                _Price(price_of(builder.target, dry_run) + route.extra_us, index, dry_run)
+            )
             best = min(best, prices[-1].us)
     return sorted(prices, key=attrgetter("us", "route"))
 

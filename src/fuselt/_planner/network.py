@@ -21,6 +21,8 @@ from fuselt._problem.views import VECTOR_BYTES, View
 
 BY_LAYERS = "layer by layer"
 _BAND_MULTIPLE = 256
+# With a few rows the GPU waits for the host, which takes this long to launch each layer.
+_LAYER_HOST_US = 4.0
 
 
 def plan_network(builder: Builder, network: Network) -> None:
@@ -116,7 +118,8 @@ def _plan_run(builder: Builder, run: Network) -> None:
     if len(run.layers) == 1:
         _plan_layer(builder, run.layers[0])
     else:
-        choose(builder, run, Route(BY_LAYERS, partial(_plan_by_layers, builder)))
+        host_us = _LAYER_HOST_US * len(run.layers)
+        choose(builder, run, Route(BY_LAYERS, partial(_plan_by_layers, builder), extra_us=host_us))
     for layer in run.layers:
         if layer.dweight and layer.forward_input:
             dz, x, continues = layer.problem.out, layer.forward_input, layer.continues_sums

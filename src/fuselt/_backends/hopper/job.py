@@ -185,11 +185,13 @@ class Job(NamedTuple):
         holds_more = self.matrix_addends or self.parameter_arrays or self.is_scaled or self.reduces
         return tile.accumulators <= (128 if holds_more else 192)
 
-    def _has_room_for_reducer(self, schedule: Schedule) -> bool:
-        """Return True if the reducer's state fits in the registers beside the accumulators."""
+    def _suits_reducer(self, schedule: Schedule) -> bool:
+        """Return True if the reducer would run well, with its state in registers beside the sums."""
         if self.reducer is None or self.reducer.kind == "one value":
             return True
         tile, is_split = schedule.tile, self.parts > 1
+        if self.reducer.kind == "top-k" and not (is_split or tile.is_pingpong):
+            return False  # insertions take so long that another tile's product must overlap them
         in_main_loop = is_split * (tile.accumulators + 8 * self.parts)
         passing = max(in_main_loop, self.reducer.temporary_registers(tile.warp_rows))
         needed = tile.accumulators + self.reducer.registers(tile.warp_rows) + passing
@@ -205,7 +207,7 @@ class Job(NamedTuple):
             is_offered = tile in (PRESPLIT_TILES if presplits else FLOAT32_TILES)
         else:
             is_offered = tile not in FLOAT32_ONLY_TILES
-        has_mode = presplits in self.presplit_modes and self._has_room_for_reducer(schedule)
+        has_mode = presplits in self.presplit_modes and self._suits_reducer(schedule)
         return is_offered and has_mode and cluster <= self.sm_count and job.suits(tile)
 
     def schedules(self, tiles: Iterable[Tile] = TILES.values()) -> list[Schedule]:

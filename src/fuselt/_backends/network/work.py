@@ -73,12 +73,13 @@ def work_of(target: Target, sm_count: int, network: Network, shape: Shape) -> Wo
     }
     latency |= {"passes": 100 * passes, "chunks": 100 * passes * shape.chunks}
     streamed = _loads(network, shape, is_resident=False)
-    streaming = {f"streamed {name}": passes * count for name, count in streamed.items()}
+    streaming = {f"streamed {name}": (passes - 1) * count for name, count in streamed.items()}
     resident = {
         f"resident {name}": count
         for name, count in _loads(network, shape, is_resident=True).items()
     }
-    serial = {"launch": 1, "layers": 100 * len(problems), **resident}
+    first_pass = {f"first streamed {name}": count for name, count in streamed.items()}
+    serial = {"launch": 1, "layers": 100 * len(problems), **resident, **first_pass}
     size = sum(view.max_bytes for view in (*arrays, *(each.b for each in problems)))
     needed = sum(rows * upper(each.n) * upper(each.k) for each in problems) * products
     return Work(
