@@ -14,7 +14,7 @@ from benchmarks import calls
 from benchmarks.calibration.samples import Sample
 
 MOST_PRODUCTS, MOST_BYTES = 1 << 36, 1 << 28
-NETWORKS = 48
+NETWORKS = 64
 FP8 = "float8_e4m3fn"
 WEIGHTS = [
     *[{"format": "int4", "block": [1, 128], "quantizes_x": False}] * 4,
@@ -184,10 +184,12 @@ def network(random: Random) -> Sample:
     ends = [design.choice([_size(design, 1, 64), _size(design, 16, 128, 16)]) for _ in "io"]
     widths = [ends[0], *[width] * design.randint(1, 6), ends[1]]
     operands = {"x": _dense(_size(random, 8, 1 << 20), widths[0])}
-    for layer, (k, n) in enumerate(itertools.pairwise(widths)):
-        operands |= {f"weights[{layer}]": _dense(n, k), f"biases[{layer}]": _dense(n)}
     extra = design.choice([{}, {}, {"saves": True}, {"backward": True}])
-    return Sample("networks", dtype, operands, design.choice(["relu", "silu", "tanh"]), extra)
+    activation = design.choice(["relu", "silu", "tanh", *([] if extra else ["swiglu"])])
+    for layer, (k, n) in enumerate(itertools.pairwise(widths)):
+        rows = 2 * n if activation == "swiglu" and layer < len(widths) - 2 else n
+        operands |= {f"weights[{layer}]": _dense(rows, k), f"biases[{layer}]": _dense(rows)}
+    return Sample("networks", dtype, operands, activation, extra)
 
 
 def quantized_layer(random: Random) -> Sample:

@@ -12,17 +12,18 @@ from support.planning import GPUS, preferring
 
 ROWS = 786_432
 SIX = [(64, width, 16, name) for width in (64, 128, 256) for name in ("relu", "silu")]
-ODD_SIX = [
+ODD = [
     (3, 50, 1, "relu"),
     (39, 50, 2, "silu"),
     (63, 100, 3, "relu"),
     (3, 100, 4, "silu"),
     (39, 200, 4, "relu"),
     (63, 200, 1, "silu"),
+    (5, 250, 3, "relu"),  # whose streamed weights have unaligned rows
 ]
 TRAINING = ("saving", "backward")
 ON_HOPPER = [
-    *((float16, "inference", *row) for row in (*SIX, *ODD_SIX)),
+    *((float16, "inference", *row) for row in (*SIX, *ODD)),
     *((bfloat16, work, *row) for work in TRAINING for row in SIX),
     *((float32, work, *row) for work in ("inference", *TRAINING) for row in SIX[:4]),
 ]

@@ -65,20 +65,27 @@ def test_a_backend_that_took_its_slowest_tile_would_be_noticed(monkeypatch, back
     assert mean_loss_within(backend) > 1.25
 
 
+def products_of(sample):
+    views = sample.views
+    first = views.get("x") or views["a"]
+    if sample.depth:  # a backward pass need not use the first weight
+        weights = (views[f"weights[{i}]"] for i in range("backward" in sample.extra, sample.depth))
+        return first.max_shape[0] * sum(weight.max_elements for weight in weights)
+    if sample.is_reduced:
+        return first.max_elements * views["b"].max_shape[-1]
+    return views["out"].max_elements * first.max_shape[-1] * (1 + (sample.activation == "swiglu"))
+
+
 def roofline_of(target, sample):
     """Return the microseconds that a call needs at the peak rates, from its shapes alone."""
     views, is_rounded = sample.views, "fp32_precision" in sample.extra
-    first = views.get("x") or views["a"]
-    products = (
-        views["out"].max_elements * first.max_shape[-1] * (1 + (sample.activation == "swiglu"))
-    )
     dtype = np.dtype(np.int8 if sample.scheme else sample.dtype)
     rate = target.products_per_clock(dtype, as_tf32=is_rounded)
     if dtype in (float32, complex64) and target.capability == (9, 0):  # six bfloat16 products
         rate = max(rate, target.products_per_clock(bfloat16) / (24 if dtype == complex64 else 6))
     rate *= target.sm_count * target.clock_mhz
     beyond_l2 = sum(view.max_bytes for view in views.values()) - target.l2_bytes
-    return max(products / rate, beyond_l2 / target.peak_bytes_per_us)
+    return max(products_of(sample) / rate, beyond_l2 / target.peak_bytes_per_us)
 
 
 @each("gpu", GPUS)

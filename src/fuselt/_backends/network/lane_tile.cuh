@@ -73,9 +73,10 @@ class TileLoad {
   }
 
   __forceinline__ void load_vectors(const Matrix& matrix, const Row& row, int left, int i) {
+    // A lane with no vector loads the first. A conditional load would hold its registers for good.
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v)
-      if (has_vector(v)) vectors[i][v] = {matrix, row, left + first_column(v), left + VALID};
+      vectors[i][v] = {matrix, row, left + has_vector(v) * first_column(v), left + VALID};
   }
 
   __forceinline__ void load_pairs(const Matrix& matrix, const Row& row, int left, int i) {

@@ -70,20 +70,6 @@ __forceinline__ Vector<T, N> rectified(const Vector<float, N>& z) {
   return bit_cast<Vector<T, N>>(pairs);
 }
 
-// ptxas would put off a cheap activation until the next layer, and keep every chunk's accumulators
-// until then. A store that never executes, since `batches` is always 1, makes it compute them here.
-template <int COLUMNS, class Tile>
-__forceinline__ void force_evaluation(const Arguments& p, const Tile& tile) {
-#pragma unroll
-  for (int j = 0; j < COLUMNS / 4; j += 4) {
-    auto words = LeftFragment<Source>::of(tile.at + j, tile.at + COLUMNS / 4 + j).parts[0];
-    asm volatile(
-        "{.reg .pred p; setp.eq.s64 p, %4, 0; @p st.shared.v4.u32 [%5], {%0, %1, %2, %3};}" ::"r"(
-            words.at[0]),
-        "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]), "l"(p.extent.batches), "r"(0));
-  }
-}
-
 // Compute a layer's outputs from column LEFT on, into `outputs`.
 template <class S, int LEFT = 0>
 __forceinline__ void run_chunks(const Arguments& p, int layer, const Rows& rows, Weights& weights,
@@ -107,7 +93,11 @@ __forceinline__ void run_chunks(const Arguments& p, int layer, const Rows& rows,
       if (int j = i % (COLUMNS / 4);
           LEFT + j / 2 * 8 + 8 > S::N && LEFT + accumulator_column(j) >= S::N)
         out.at[i] = {};
-    if constexpr (USES_WGMMA && PARTS == 1 && RIGHT < WIDTH) force_evaluation<COLUMNS>(p, out);
+    // Otherwise a cheap activation waits for the next layer, with every chunk's accumulators.
+    if constexpr (PARTS == 1 && RIGHT < WIDTH)
+#pragma unroll
+      for (int j = 0; j < COLUMNS / 4; j += 4)
+        force_evaluation(LeftFragment<Source>::of(out.at + j, out.at + COLUMNS / 4 + j).parts[0]);
 #pragma unroll
     for (int i = 0; i < LANE_ROWS * COLUMNS / 4; ++i)
       outputs.at[(i / (COLUMNS / 4) * WIDTH + LEFT) / 4 + i % (COLUMNS / 4)] = out.at[i];
@@ -115,67 +105,78 @@ __forceinline__ void run_chunks(const Arguments& p, int layer, const Rows& rows,
   if constexpr (RIGHT < WIDTH) run_chunks<S, RIGHT>(p, layer, rows, weights, inputs, outputs);
 }
 
+// The warps that multiply together, one or a warpgroup, take GROUP_ROWS rows at a time. These go to
+// the blocks first, so that a few rows are spread over as many SMs as possible.
+constexpr int GROUP_WARPS = USES_WGMMA ? 4 : 1, GROUP_ROWS = GROUP_WARPS * WARP_ROWS;
+constexpr int WARP_GROUPS = CONSUMER_WARPS / GROUP_WARPS;
+// Return the first row of the block's n-th group of rows.
+__forceinline__ i64 top_of(u32 n) { return (u64(n) * gridDim.x + blockIdx.x) * GROUP_ROWS; }
+__forceinline__ u32 pass_rows() { return gridDim.x * CONSUMER_WARPS * WARP_ROWS; }
+__forceinline__ Rows next_pass(const Arguments& p, const Rows& rows) {
+  return {p.extent, rows.top + pass_rows()};
+}
+
 template <int I = 0>
-__forceinline__ void run_segments(const Arguments& p, const Rows& rows, const Rows& next_rows,
-                                  Weights& weights, Inputs<Segment<I>::K> inputs) {
+__forceinline__ void run_segments(const Arguments& p, const Rows& rows, Weights& weights,
+                                  Inputs<Segment<I>::K> inputs) {
   using S = Segment<I>;
   auto run = [&](int layer) {
     if constexpr (READS_SAVED)
-      prefetch(p.saved[S::IS_LAST ? 0 : layer + 1], S::IS_LAST ? next_rows : rows);
+      prefetch(p.saved[S::IS_LAST ? 0 : layer + 1], S::IS_LAST ? next_pass(p, rows) : rows);
     LaneTile<Source, padded(S::N)> outputs;
-    run_chunks<S>(p, layer, rows, weights, inputs, outputs);
+    Rows own =
+        rows;  // which is hidden from the compiler, or it would hoist the addresses and spill
+    asm volatile("" : "+l"(own.top), "+r"(own.count));
+    run_chunks<S>(p, layer, own, weights, inputs, outputs);
     return outputs;
   };
   if constexpr (S::IS_LAST) {
     run(S::FIRST);
   } else if constexpr (S::COUNT == 1) {
-    run_segments<I + 1>(p, rows, next_rows, weights, Inputs<S::N>(run(S::FIRST)));
+    run_segments<I + 1>(p, rows, weights, Inputs<S::N>(run(S::FIRST)));
   } else {
 #pragma unroll 1
     for (int layer = S::FIRST; layer < S::FIRST + S::COUNT; ++layer)
       inputs = Inputs<S::N>(run(layer));
-    run_segments<I + 1>(p, rows, next_rows, weights, inputs);
+    run_segments<I + 1>(p, rows, weights, inputs);
   }
 }
-
-// The warps that multiply together, one or a warpgroup, take GROUP_ROWS rows at a time. These go to
-// the blocks first, so that a few rows are spread over as many SMs as possible.
-constexpr int GROUP_WARPS = USES_WGMMA ? 4 : 1, GROUP_ROWS = GROUP_WARPS * WARP_ROWS;
-__forceinline__ i64 block_top() { return i64(blockIdx.x) * GROUP_ROWS; }
-__forceinline__ i64 pass_rows() { return i64(gridDim.x) * CONSUMER_WARPS * WARP_ROWS; }
 
 __forceinline__ void consume(const Arguments& p, int warp) {
   constexpr int K = Segment<0>::K;
-  i64 group_offset = i64(warp / GROUP_WARPS) * gridDim.x * GROUP_ROWS;
   Weights weights(warp);
-  // Streamed weights must be released by every warp, even one that has no rows left.
-  for (i64 top = block_top(); top + (STREAMS ? 0 : group_offset) < p.extent.rows;
-       top += pass_rows()) {
-    i64 own = top + group_offset + warp % GROUP_WARPS * WARP_ROWS;
-    Rows rows(p.extent, own), next_rows(p.extent, own + pass_rows());
-    if (STREAMS && top + group_offset >= p.extent.rows) {
-      weights.skip_pass();
-      continue;
-    }
+  u32 group = warp / GROUP_WARPS;
+  for (; top_of(group) < p.extent.rows; group += WARP_GROUPS) {
+    pin(group);  // or else the compiler would step a 64-bit row beside it
+    Rows rows(p.extent, top_of(group) + warp % GROUP_WARPS * WARP_ROWS);
     auto x = TileLoad<XSource, padded(K), K, X_ALIGNED>(p.x.matrix, rows, 0).values();
-    prefetch(p.x, next_rows);
-    run_segments(p, rows, next_rows, weights, Inputs<K>(convert_all<Source>(x)));
+    prefetch(p.x, next_pass(p, rows));
+    run_segments(p, rows, weights, Inputs<K>(convert_all<Source>(x)));
   }
+  // Every warp must release the streamed weights, even if it has no rows in the block's last pass.
+  if (STREAMS && top_of(group - group % WARP_GROUPS) < p.extent.rows) weights.skip_pass();
   if constexpr (SUMS_COLUMNS) store_column_sums(p);
 }
+
+// The three warpgroups start with 168 registers a thread. To split float32, the producer needs
+// more.
+constexpr int CONSUMER_REGISTERS = PARTS == 1 ? 224 : 216;
+constexpr int PRODUCER_REGISTERS = 3 * 168 - 2 * CONSUMER_REGISTERS;
 
 // `setmaxnreg` works only if the launch bounds give the number of blocks per SM, here one.
 KERNEL(Arguments p, 1) {
   int warp = warp_index();
   if constexpr (SUMS_COLUMNS) clear_column_sums();
   wait_for_previous_kernel();
-  if (block_top() >= p.extent.rows && !SUMS_COLUMNS) return;
+  if (top_of(0) >= p.extent.rows && !SUMS_COLUMNS) return;
   prepare_weights(p);
   if (STREAMS && warp >= CONSUMER_WARPS) {
-    if constexpr (STREAMS && USES_WGMMA) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    stream_weights(p, (p.extent.rows - block_top() + pass_rows() - 1) / pass_rows());
+    if constexpr (STREAMS && USES_WGMMA)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    stream_weights(p, (p.extent.rows - top_of(0) + pass_rows() - 1) / pass_rows());
   } else {
-    if constexpr (STREAMS && USES_WGMMA) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    if constexpr (STREAMS && USES_WGMMA)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     consume(p, warp);
   }
 }

@@ -10,6 +10,15 @@
 template <int GROUP_COUNT>
 using Sums = float[WARP_ROWS / 16][4 * GROUP_COUNT];
 
+// ptxas puts off arithmetic until its result is needed, and spills its operands meanwhile. A store
+// that never executes, since the grid has one dimension, makes it compute these words here.
+__forceinline__ void force_evaluation(const Vector<u32, 4>& words) {
+  asm volatile(
+      "{.reg .pred p; setp.gt.u32 p, %4, 1; @p st.shared.v4.u32 [%5], {%0, %1, %2, %3};}" ::"r"(
+          words.at[0]),
+      "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]), "r"(gridDim.y), "r"(0));
+}
+
 template <int FIRST_GROUP, int STOP_GROUP, class Each>
 __forceinline__ void add_to(Each& sums, const Each& others) {
 #pragma unroll
@@ -49,7 +58,7 @@ __forceinline__ void start_steps(Sums<GROUP_COUNT>& sums, const Inputs<S::K>& in
           (S::IS_K_MAJOR ? row : k) += lane() % 8;
           // The lane's offset and the fragment's have no bits in common but those of the swizzle.
           u32 own = Layout::offset(row, k), shared = Layout::offset(8 * group, 16 * step);
-          auto b = load_matrices<!S::IS_K_MAJOR>(chunk + (own ^ shared % SWIZZLE_BYTES) +
+          auto b = load_matrices<!S::IS_K_MAJOR>((chunk + own ^ shared % SWIZZLE_BYTES) +
                                                  (start + shared - shared % SWIZZLE_BYTES));
 #pragma unroll
           for (int i = 0; i < WARP_ROWS / 8; ++i) {
@@ -76,6 +85,12 @@ __forceinline__ void multiply_in_runs(Sums<GROUP_COUNT>& sums, const Inputs<S::K
                                                              false);
   if constexpr (STEP > 0) add_to<GROUP, STOP_GROUP>(sums, run);
   __syncwarp();  // or else ptxas loads the operands of many runs at once, and spills
+  if constexpr (STOP == STEPS && STEPS > 4)
+#pragma unroll
+    for (auto& own_sums : sums)
+#pragma unroll
+      for (int group = GROUP; group < STOP_GROUP; ++group)
+        force_evaluation(bit_cast<Vector<Vector<u32, 4>, GROUP_COUNT>>(own_sums).at[group]);
   if constexpr (STOP < STEPS) multiply_in_runs<S, GROUP_COUNT, GROUP, STOP>(sums, inputs, chunk);
   else if constexpr (STOP_GROUP < GROUP_COUNT)
     multiply_in_runs<S, GROUP_COUNT, STOP_GROUP>(sums, inputs, chunk);

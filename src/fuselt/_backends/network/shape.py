@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fuselt._dtypes import FLOAT32, DType
 from fuselt._jit.wgmma import SWIZZLE_BYTES
+from fuselt._plan.kernels import all_aligned
 from fuselt._plan.target import Target
 from fuselt._plan.work import activation_instructions
 from fuselt._problem.network import Network, is_stored
@@ -75,7 +76,8 @@ def _spare_registers(network: Network, form: Form) -> int:
         for each in epilogues[:-1]
     )
     tile = CHUNK * form.warp_rows * network.layers[0].problem.dtype.itemsize // 128
-    return (24 if form.uses_wgmma else 48) + 16 * is_long + arrays * tile
+    shifts_x = not all_aligned([network.layers[0].problem.a], 1)
+    return (24 if form.uses_wgmma else 48) + 16 * is_long + 8 * shifts_x + arrays * tile
 
 
 class Shape(NamedTuple):
