@@ -487,15 +487,23 @@ def angles(kind):
     "kind",
     ["tiny", "moderate", "near zeros", "at the threshold", "huge", "a few huge", "not finite"],
 )
-@each("dtype", HALF)
+@each("dtype", [*HALF, float32])
 @on(*LOADERS)
-def test_sines_and_cosines_for_a_half_result(backend, dtype, kind):
+def test_sines_and_cosines_in_float32(backend, dtype, kind):
     values = angles(kind)
     for function in (np.sin, np.cos):
         with np.errstate(invalid="ignore"):
             exact = function(widen(values))
         expected = within_ulps(exact, float32, dtype, 1e-12 * (np.abs(values) > 1e5))
         assert_within(apply_to(backend, function, values, dtype), expected, function.__name__)
+
+
+@each("dtype", [float16, float32])
+@on("host", "cublaslt")
+def test_a_sine_never_passes_one(backend, dtype):
+    peaks = np.linspace(-1e-3, 1e-3, 64 * 128).reshape(64, 128) + np.pi / 2
+    found = apply_to(backend, lambda z: np.sqrt(1 - np.sin(z)), peaks.astype(float32), dtype)
+    assert np.all(widen(found) >= 0)
 
 
 @each("dtype", HALF)

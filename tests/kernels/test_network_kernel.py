@@ -78,3 +78,10 @@ def test_each_form_compiles_for_each_generation(setting, work):
     step = step_of(gpu, bfloat16, work, 3, 20, 1, "relu", NetworkConfig(form))
     assert (constant(step, "USES_WGMMA"), constant(step, "WARP_ROWS")) == FORMS[form][:2]
     assert compiler.compile_kernel(step.kernel, GPUS[gpu].capability).startswith(b"\x7fELF")
+
+
+def test_a_wide_gated_network_keeps_its_inputs_in_registers():
+    with preferring({"network": NetworkConfig("wgmma 16")}):
+        plan = plan_mlp(ROWS, (256,) * 4, float16, "swiglu", "inference", GPUS["H100"])
+    (step,) = fused_steps([plan])
+    assert not complaints(log_of(step.kernel))

@@ -225,3 +225,8 @@ def test_scratch_does_not_grow_with_the_depth(choice):
             for depth, buffers in [(5, 2), (12, 2), (40, 4), (60, 4)]:
                 plan = plan_mlp(rows, (width,) * (depth + 1), float16, "relu", work, HOPPER)
                 assert plan.scratch_bytes < (buffers + 0.1) * rows * width * 2, (work, depth)
+
+
+def test_a_wide_layer_applies_its_gradient_in_the_epilogue_on_hopper():
+    plan = plan_mlp(16384, (1024, 4096, 1024), bfloat16, "gelu", "backward to x", GPUS["H100"])
+    assert any(note.startswith("'gradient in the epilogue'") for note in plan.reasons)

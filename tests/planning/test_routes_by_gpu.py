@@ -111,11 +111,11 @@ chain     f64  32768x64x32768    16        Lt     sweep  Lt     sweep  sweep  sw
 chain     f32  8192x1024x8192    128       Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Networks of four hidden layers and 16 outputs, by rows, inputs and width
 mlp       f16  786432x64x64      relu      Lt     net    net    net    net    net    net    net
-mlp       f16  786432x64x256     silu      Lt     Lt     Lt     net    net    net    Lt     net
-mlp       f32  786432x3x64       tanh      smallk+Lt net    smallk+Lt net    net    net    net    net
-mlp       f32  786432x64x128     relu      Lt     net    Lt     net    Lt     net    net    Lt
+mlp       f16  786432x64x256     silu      Lt     net    Lt     net    net    net    Lt     net
+mlp       f32  786432x64x64      tanh      Lt     net    Lt     net    net    net    net    Lt
+mlp       f32  786432x64x128     relu      Lt     Lt     Lt     Lt     Lt     net    Lt     Lt
 mlp       f16  256x64x128        relu      Lt     net    net    net    net    net    net    net
-mlp       f64  65536x3x64        tanh      Lt     direct+Lt Lt     Lt     Lt     direct+tiled direct+Lt Lt
+mlp       f64  65536x64x64       tanh      Lt     Lt     Lt     Lt     Lt     tiled  Lt     Lt
 reduce    f16  8192x4096x8192    logsumexp Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Quantised weights
 quantised bf16 1x4096x4096       int4      direct qgemv  qgemv  qgemv  qgemv  qwgmma qgemv  qgemv

@@ -144,8 +144,9 @@ def plan_mlp(rows, widths, dtype, activation, work, target):
         {},
     )
     for layer, (k, n) in enumerate(itertools.pairwise(widths)):
-        arrays[f"weights[{layer}]"] = array(n, k, dtype=dtype)
-        biases[f"biases[{layer}]"] = array(n, dtype=dtype)
+        columns = n * (function.branches if layer < depth - 1 else 1)
+        arrays[f"weights[{layer}]"] = array(columns, k, dtype=dtype)
+        biases[f"biases[{layer}]"] = array(columns, dtype=dtype)
     if not work.startswith("backward"):
         operation = (Mlp if work == "inference" else MlpForward)(*fields)
         return plan_call(operation, arrays | biases, Script(target=target))

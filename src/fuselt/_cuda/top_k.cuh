@@ -123,7 +123,7 @@ class Reducer {
     for (int i = 0; i < Places::ROWS; ++i) {
       bool exists = Places::row(i) < span.rows;
       auto ceiling = Entry<int>::unbeatable();
-      if (exists && p.ceiling.values.data) {
+      if (exists && p.continues) {
         auto [key, index] = load_entry(p.ceiling, span.row(Places::row(i)), 0);
         ceiling = {key, int(max(-1LL, min(index - span.left, i64(LARGEST<int>))))};
       }

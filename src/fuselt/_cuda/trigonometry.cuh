@@ -2,7 +2,7 @@
 // `with_angles` passes to it.
 //
 // CUDA's sin and cos branch to a slow path for huge arguments, and a branch at every element stops
-// the compiler from interleaving neighbouring elements. So for a half-precision output, the
+// the compiler from interleaving neighbouring elements. So in float32 the
 // activation first runs with a branch-free argument reduction, and runs again with an exact one
 // only if some argument exceeded LARGEST_QUICK. The results are within 2 ulp of float32. The
 // exception is very near a zero of the function beyond LARGEST_QUICK, where the absolute error is
@@ -55,19 +55,22 @@ struct HalfTurnAngles {
   template <bool IS_SHIFTED>
   __forceinline__ float shifted_sine(float x) {
     unsigned odd;
-    largest = fmaxf(largest, fabsf(x));
-    float rest = TAKES_HUGE && fabsf(x) > LARGEST_QUICK ? exact_rest<IS_SHIFTED>(x, odd)
-                                                        : quick_rest<IS_SHIFTED>(x, odd);
+    float size = fabsf(x);
+    largest = fmaxf(largest, size);
+    float rest = TAKES_HUGE && size > LARGEST_QUICK ? exact_rest<IS_SHIFTED>(size, odd)
+                                                    : quick_rest<IS_SHIFTED>(size, odd);
     float square = rest * rest;
     float tail =
         square * horner(square, 2.62065464e-6f, -1.98178241e-4f, 8.33320245e-3f, -0.166666657f);
-    return __uint_as_float(__float_as_uint(fmaf(rest, tail, rest)) ^ odd << 31);
+    unsigned sign = odd << 31 ^ __float_as_uint(rest) ^ (IS_SHIFTED ? 0 : __float_as_uint(x));
+    // The polynomial can pass 1 by an ulp, which would make NaN of `sqrt(1 - sin(z) ** 2)`.
+    return copysignf(at_most(fabsf(fmaf(rest, tail, rest)), 1.f), __uint_as_float(sign));
   }
 };
 
 template <class Formula>
 __forceinline__ void with_angles(Formula formula) {
-  if constexpr (is_approximate<Work>) {
+  if constexpr (same<Work, float>) {
     HalfTurnAngles<false> quick;
     formula(quick);
     HalfTurnAngles<true> any;

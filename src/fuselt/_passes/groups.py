@@ -16,7 +16,7 @@ class Partials(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, values: View | None, extras: View | None, width: int) -> "Partials":
+    def of(cls, values: View, extras: View, width: int) -> "Partials":
         """Build the argument from the arrays."""
         return cls(Matrix.of(values), Matrix.of(extras), width)
 

@@ -128,10 +128,11 @@ def selected_in_groups(
     )
     constants = {**_order_of(problem), "CAPACITY": capacity}
     result = Runs.of_result(problem)
-    values, indices = (_column_before(v) if problem.continues else None for v in result[:2])
+    values, indices = (_column_before(view) if problem.continues else view for view in result[:2])
     arguments = {
         "partials": runs.argument(width),
         "kept": problem.t,
+        "continues": int(problem.continues),
         "ceiling": Partials.of(values, indices, 1),
     }
     yield Groups(width, '#include "top_k.cuh"', constants, arguments)

@@ -186,7 +186,7 @@ class Job(NamedTuple):
         return tile.accumulators <= (128 if holds_more else 192)
 
     def _suits_reducer(self, schedule: Schedule) -> bool:
-        """Return True if the reducer would run well, with its state in registers beside the sums."""
+        """Return True if the reducer would run well, with its state in the spare registers."""
         if self.reducer is None or self.reducer.kind == "one value":
             return True
         tile, is_split = schedule.tile, self.parts > 1

@@ -165,10 +165,11 @@ class Product {
     u32 chunk = weights.acquire<S>(layer, S::BRANCHES * LEFT);
     if constexpr (USES_WGMMA) {
       // Without this the compiler would finish making the operands between the wgmma instructions.
+      if constexpr (LEFT == 0)
 #pragma unroll
-      for (auto& fragment : inputs.fragments[0])
+        for (auto& fragment : inputs.fragments[0])
 #pragma unroll
-        for (auto& part : fragment.parts) pin(part.at);
+          for (auto& part : fragment.parts) pin(part.at);
       pin_sums();
       fence_for_products();
       start_steps<S, 0, FIRST_RUN, GROUP_COUNT>(sums, inputs, chunk, STARTS_FROM_BIASES);

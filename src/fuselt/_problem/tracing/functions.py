@@ -103,8 +103,8 @@ UFUNCS = {
     "logaddexp": Function(
         np.logaddexp, "log_add_exp({}, {})", 40, lambda _, a, b: (_share(a - b), _share(b - a))
     ),
-    "sin": Function(np.sin, "angles.sine({})", 14, lambda _, x: (np.cos(x),)),
-    "cos": Function(np.cos, "angles.cosine({})", 15, lambda _, x: (-np.sin(x),)),
+    "sin": Function(np.sin, "angles.sine({})", 16, lambda _, x: (np.cos(x),)),
+    "cos": Function(np.cos, "angles.cosine({})", 16, lambda _, x: (-np.sin(x),)),
     "tan": Function(np.tan, "tan({})", 40, lambda y, _: (1 + y * y,)),
     "arcsin": Function(np.arcsin, "asin({})", 24, lambda _, x: (_inverse_root(1 - x, 1 + x),)),
     "arccos": Function(np.arccos, "acos({})", 24, lambda _, x: (-_inverse_root(1 - x, 1 + x),)),
