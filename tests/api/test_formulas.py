@@ -503,7 +503,7 @@ def test_sines_and_cosines_in_float32(backend, dtype, kind):
 def test_a_sine_never_passes_one(backend, dtype):
     peaks = np.linspace(-1e-3, 1e-3, 64 * 128).reshape(64, 128) + np.pi / 2
     found = apply_to(backend, lambda z: np.sqrt(1 - np.sin(z)), peaks.astype(float32), dtype)
-    assert np.all(widen(found) >= 0)
+    assert (found >= 0).all()
 
 
 @each("dtype", HALF)
