@@ -21,7 +21,7 @@ cdef tuple as_tuple(str name, arrays):
         return tuple(arrays)
     # An array can be iterated too, but its rows are not what the caller means.
     if not isinstance(arrays, Iterable) or isinstance(arrays, Mapping) or hasattr(arrays, "shape"):
-        raise TypeError(f"{name} is a {type(arrays).__name__}; pass a list, with one for each layer")
+        raise TypeError(f"{name} is a {type(arrays).__name__}; pass a list with one for each layer")
     return tuple(arrays)
 
 
