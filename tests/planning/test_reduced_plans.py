@@ -181,7 +181,7 @@ def test_a_vast_reduction_stays_in_our_kernels(target, dtype):
 @each("call", ["reduction", "best", "t"])
 @each("dtype", [float16, float32])
 @each("target", ["turing", "hopper"])
-def test_many_pieces_follow_the_precedent_of_a_few(target, dtype, call):
+def test_many_pieces_repeat_the_routes_of_a_few(target, dtype, call):
     """A few differ: the last piece is narrower, and a chain has a second product in each."""
     call = {call: {"reduction": "argmin", "best": 10, "t": 16}[call]}
 
@@ -197,7 +197,7 @@ def test_many_pieces_follow_the_precedent_of_a_few(target, dtype, call):
             return plan_reducing(4096, 64, 250_007, dtype, **call, script=script), sum(priced)
 
     plan, count = plan_and_count()
-    with mock.patch.object(routes, "_follows_precedent", return_value=False):
+    with mock.patch.object(routes, "_repeats_recent_route", return_value=False):
         afresh, count_afresh = plan_and_count()
     assert count < 10
     assert count_afresh > 60

@@ -165,13 +165,13 @@ def test_chains(random):
 
 
 @contextlib.contextmanager
-def in_bands_and_pieces(route):
+def in_bands_and_pieces(route, band_elements=1 << 17):
     """Yield the plans, of which the first must take the route and have several bands."""
     with (
         pytest.MonkeyPatch.context() as patch,
         World(choice=CHOICES[route]).interpreting() as plans,
     ):
-        patch.setattr(reducing, "_MOST_BAND_ELEMENTS", 1 << 17)
+        patch.setattr(reducing, "_MOST_BAND_ELEMENTS", band_elements)
         patch.setattr(reducing, "PIECE_BYTES", 1 << 16)
         patch.setattr(chaining, "_MOST_PACKED_BYTES", 1 << 21)
         yield plans
@@ -221,7 +221,8 @@ def test_a_search_in_pieces_of_columns(gpu, k):
 def test_a_chain_in_bands_of_rows_pieces_of_columns_and_slices_of_v(route, dtype):
     a, b, bias = whole_numbers(14, 32, 20_001, dtype)
     v = integers((20_001, 70), dtype, 4)
-    with in_bands_and_pieces(route) as plans:
+    band_elements = 1 << (17 if route == "unfused" else 15)  # a fused chain bands each piece
+    with in_bands_and_pieces(route, band_elements) as plans:
         check_chain(HOST, a, b, v, bias=bias, layouts={"out": "stepped"})
     reasons = " ".join(plans[0].reasons)
     assert "works in pieces, to bound its scratch" in reasons

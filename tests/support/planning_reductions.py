@@ -146,7 +146,7 @@ class ReductionKernels:
 
     def _loses_to_the_ceiling(self, values, indices):
         """Say which entries come after the last one that an earlier slice has found, if any."""
-        if not self.p.ceiling.values.data:
+        if not self.p.continues:
             return np.ones(values.shape, bool)
         (ceiling,) = self._load_runs(self.p.ceiling, values.dtype, 1, 1)
         assert ceiling[1].max() < self.extent.columns, "the ceiling is not one of the row's entries"
