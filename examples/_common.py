@@ -36,6 +36,13 @@ def add_out_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the chart")
 
 
+def chart_folder(description: str | None) -> Path:
+    """Parse a command line that has only --out, and return that folder."""
+    parser = argparse.ArgumentParser(description=description)
+    add_out_argument(parser)
+    return parser.parse_args().out
+
+
 def save_chart(figure: Any, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)

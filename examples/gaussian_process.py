@@ -5,7 +5,6 @@ plays the truth. The errors in the others are draws from the posterior, less its
 spread is its standard deviation.
 """
 
-import argparse
 import math
 from typing import Any
 
@@ -118,9 +117,7 @@ def draw(x: np.ndarray, measured: np.ndarray, fields: np.ndarray, means: np.ndar
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    common.add_out_argument(parser)
-    arguments = parser.parse_args()
+    folder = common.chart_folder(__doc__)
     common.say_where()
 
     generator = np.random.default_rng(1)
@@ -136,7 +133,7 @@ def main() -> None:
     typical = np.median(np.abs(means - fields)[:, 0])
     print(f"From {POINTS} points with noise of {NOISE}, the median error is {typical:.3f}")
     assert typical < NOISE / 3
-    common.save_chart(draw(x, measured, fields, means), arguments.out / "gaussian_process.png")
+    common.save_chart(draw(x, measured, fields, means), folder / "gaussian_process.png")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ https://archive.ics.uci.edu/ml/datasets/Optical+Recognition+of+Handwritten+Digit
 (https://creativecommons.org/licenses/by/4.0/).
 """
 
-import argparse
 from typing import Any
 
 import _common as common
@@ -58,9 +57,7 @@ def draw(images: np.ndarray, labels: np.ndarray, centres: np.ndarray) -> Figure:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    common.add_out_argument(parser)
-    arguments = parser.parse_args()
+    folder = common.chart_folder(__doc__)
     common.say_where()
 
     images = load_digits().data  # float64
@@ -75,7 +72,7 @@ def main() -> None:
     print(f"{agree.sum()} of the {len(labels)} labels are the same as scikit-learn's")
     assert agree.all()
     assert common.relative_error(centres, expected.cluster_centers_) < 1e-12
-    common.save_chart(draw(images, labels, centres), arguments.out / "kmeans.png")
+    common.save_chart(draw(images, labels, centres), folder / "kmeans.png")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ https://archive.ics.uci.edu/ml/datasets/Optical+Recognition+of+Handwritten+Digit
 (https://creativecommons.org/licenses/by/4.0/).
 """
 
-import argparse
 from typing import Any
 
 import _common as common
@@ -57,9 +56,7 @@ def draw(images: np.ndarray, labels: np.ndarray, indices: np.ndarray, right: np.
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    common.add_out_argument(parser)
-    arguments = parser.parse_args()
+    folder = common.chart_folder(__doc__)
     common.say_where()
 
     images, labels = load_digits(return_X_y=True)
@@ -81,7 +78,7 @@ def main() -> None:
     print(f"Every distance is the same as scikit-learn's, and so are {agree.sum()} answers")
     print(f"{tied.sum()} queries have a tie for the last place, so their answers may differ")
     assert agree[~tied].all()
-    common.save_chart(draw(images, labels, indices, right), arguments.out / "neighbours.png")
+    common.save_chart(draw(images, labels, indices, right), folder / "neighbours.png")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ The photograph is scikit-learn's china.jpg, cropped and reduced. It is by daniel
 (https://creativecommons.org/licenses/by/2.0/).
 """
 
-import argparse
 import math
 from functools import partial
 from itertools import pairwise
@@ -120,9 +119,7 @@ def fit(image: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    common.add_out_argument(parser)
-    arguments = parser.parse_args()
+    folder = common.chart_folder(__doc__)
     common.say_where()
 
     crop = load_sample_image("china.jpg")[: 4 * SIDE, : 4 * SIDE]
@@ -141,7 +138,7 @@ def main() -> None:
         axes.imshow(picture)
         axes.set(title=title, xticks=[], yticks=[])
     figure.supxlabel(CREDIT, fontsize="x-small")
-    common.save_chart(figure, arguments.out / "siren.png")
+    common.save_chart(figure, folder / "siren.png")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 The digits are by E. Alpaydin and C. Kaynak (1998), under CC BY 4.0; kmeans.py has the links.
 """
 
-import argparse
 from itertools import pairwise
 from typing import Any
 
@@ -75,9 +74,7 @@ def train(network: Network, images: np.ndarray, labels: np.ndarray, name: str) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    common.add_out_argument(parser)
-    arguments = parser.parse_args()
+    folder = common.chart_folder(__doc__)
     common.say_where()
 
     images, labels = load_digits(return_X_y=True)
@@ -102,7 +99,7 @@ def main() -> None:
         axes.plot(range(1, EPOCHS + 1), losses, line, label=f"{name}: {accuracy:.1%} held out")
     axes.set(xlabel="epoch", ylabel="training cross-entropy, against smoothed labels")
     axes.legend()
-    common.save_chart(figure, arguments.out / "digits_loss.png")
+    common.save_chart(figure, folder / "digits_loss.png")
 
 
 if __name__ == "__main__":
