@@ -11,7 +11,7 @@ import numpy as np
 
 import fuselt
 from benchmarks import data, device, timing
-from benchmarks.run import Run, fastest, parser, ratio, under
+from benchmarks.run import Run, fastest, free_memory, parser, ratio, under
 
 TOLERANCES = {"float16": 2e-3, "float32": 1e-4, "float64": 1e-12}
 CHECKED_ROWS = 61
@@ -135,8 +135,7 @@ def main() -> int:
                 ratio(row["us"].get("fuselt"), row["bare"]),
                 most=most,
             )
-        cupy.get_default_memory_pool().free_all_blocks()
-        device.load_torch().cuda.empty_cache()
+        free_memory()
     with run.attempt("host time"):
         binding_costs(run)
     return run.finish()

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,16 @@ def in_parallel(calls: Iterable[timing.Call]) -> None:
     with ThreadPoolExecutor() as pool:
         list(pool.map(make, pending))
     cupy.cuda.Device().synchronize()
+
+
+def explained(call: partial[Any]) -> fuselt.Explanation:
+    return fuselt.explain(call.func, *call.args, **call.keywords)
+
+
+def free_memory() -> None:
+    """Empty CuPy's pool and PyTorch's."""
+    cupy.get_default_memory_pool().free_all_blocks()
+    device.load_torch().cuda.empty_cache()
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:

@@ -13,7 +13,7 @@ import cupy
 import fuselt
 from benchmarks import data, device, timing
 from benchmarks.formulas import CHECKED_ROWS, GAMMA, TOLERANCES, gaussian
-from benchmarks.run import Run, in_parallel, parser, ratio, under
+from benchmarks.run import Run, explained, free_memory, in_parallel, parser, ratio, under
 
 FUSELT, CUBLASLT, TORCH, FLASHLIB = "fuselt", "fuselt on cublaslt", "torch", "flashlib"
 BAND_BYTES = (1 << 28, 1 << 30, 1 << 32)  # PyTorch is timed at the fastest of these
@@ -136,10 +136,6 @@ def fused(case: Case, arrays: Operands) -> partial[Any]:
     if case.work == "chain":
         return partial(fuselt.matmul_chain, x, y.T, v, activation=kernel)
     return partial(fuselt.matmul_reduce, x, y.T, "sum", activation=kernel)
-
-
-def explained(call: partial[Any]) -> fuselt.Explanation:
-    return fuselt.explain(call.func, *call.args, **call.keywords)
 
 
 def with_fuselt(case: Case, tensors: Operands) -> partial[Any]:
@@ -357,11 +353,6 @@ def has_flashlib() -> bool:
         print(f"Skipping FlashLib, which cannot be imported: {error!r}", flush=True)
         return False
     return True
-
-
-def free_memory() -> None:
-    cupy.get_default_memory_pool().free_all_blocks()
-    device.load_torch().cuda.empty_cache()
 
 
 def main() -> int:
