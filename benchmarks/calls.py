@@ -43,6 +43,12 @@ def dense(*shape: int) -> Layout:
     return as_strided(np.empty(1, np.uint8), shape, strides, writeable=False)
 
 
+def draw_size(random: Random, low: int, high: int, multiple: int = 1) -> int:
+    """Draw a size whose logarithm is uniform, and round it to a multiple."""
+    size = math.exp(random.uniform(math.log(low), math.log(high)))
+    return max(1, round(size / multiple)) * multiple
+
+
 def _matrix(random: Random, *shape: int, by_columns: float = 0.3) -> Layout:
     is_swapped = random.random() < by_columns
     return dense(*shape[:-2], shape[-1], shape[-2]).mT if is_swapped else dense(*shape)
@@ -246,12 +252,8 @@ def _is_moderate(call: Call) -> bool:
 def plain_half_layers(count: int, seed: int) -> Iterator[Call]:
     """Yield aligned layers of 512 rows or more with only a bias, where cuBLASLt is at its best."""
     random = Random(seed)
-
-    def size(low: int, high: int, multiple: int) -> int:
-        return multiple * round(math.exp(random.uniform(math.log(low), math.log(high))) / multiple)
-
     while count:
-        m, k, n = size(512, 16384, 1), size(256, 8192, 64), size(256, 8192, 64)
+        m, k, n = draw_size(random, 512, 16384), *(draw_size(random, 256, 8192, 64) for _ in "kn")
         operands = {"x": dense(m, k), "weight": dense(n, k), "bias": dense(n)}
         if _is_moderate(call := Call("plain", random.choice(["float16", "bfloat16"]), operands)):
             count -= 1

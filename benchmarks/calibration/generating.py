@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks import calls
 from benchmarks.calibration.samples import Sample
+from benchmarks.calls import draw_size as _size
 
 MOST_PRODUCTS, MOST_BYTES = 1 << 36, 1 << 28
 NETWORKS = 64
@@ -24,11 +25,6 @@ WEIGHTS = [
     {"format": FP8, "block": None, "quantizes_x": True},
     {"format": FP8, "block": [128, 128], "quantizes_x": True},
 ]
-
-
-def _size(random: Random, low: int, high: int, multiple: int = 1) -> int:
-    size = math.exp(random.uniform(math.log(low), math.log(high)))
-    return max(1, round(size / multiple)) * multiple
 
 
 def _dense(*shape: int) -> tuple[list[int], None]:
