@@ -133,7 +133,7 @@ def invariance(run: Run, dtype: str) -> Row:
     return {"us": times, "distinct_first_rows": len(first_rows)}
 
 
-def label_of(size: tuple[int, int, int]) -> str:
+def label_of(size: tuple[int, ...]) -> str:
     return "x".join(map(str, size))
 
 
@@ -162,7 +162,7 @@ def add_bars(run: Run) -> None:
 def main() -> int:
     run = Run("precision", parser(__doc__).parse_args())
     with_torch = run.has_torch()
-    run.record |= {"modes": {}, "invariance": {}, "invariant_layer": "x".join(map(str, CUBE[1:]))}
+    run.record |= {"modes": {}, "invariance": {}, "invariant_layer": label_of(CUBE[1:])}
     for size in (LAYER, CUBE):
         with run.attempt(f"modes at {size}"):
             run.record["modes"][label_of(size)] = side_by_side(run, size, with_torch)

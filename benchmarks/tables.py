@@ -31,18 +31,16 @@ def by_group(record: Record) -> dict[str, list[Record]]:
     return dict(sorted(groups.items(), key=lambda item: item[0] != "activated"))
 
 
+def _clock_cells(row: Record) -> list[str]:
+    return [cell(row["median"], ".2f"), cell(row["best"], ".2f"), cell(row["spread"], ".1%")]
+
+
 def host(record: Record) -> Iterator[Table]:
     yield Table(
         f"Host time per call at {record['problem']}, us",
         ["contender", "backend", "median", "best", "spread"],
         [
-            [
-                name,
-                record.get("backend", {}).get(name, "-"),
-                cell(row["median"], ".2f"),
-                cell(row["best"], ".2f"),
-                cell(row["spread"], ".1%"),
-            ]
+            [name, record.get("backend", {}).get(name, "-"), *_clock_cells(row)]
             for name, row in record.get("per_call", {}).items()
         ],
     )
@@ -209,11 +207,7 @@ def broad(record: Record) -> Iterator[Table]:
         "The worst calls, us (' marks a view that is not C-contiguous)",
         ["call", "plan", *contenders],
         [
-            [
-                row["call"],
-                row["plan"],
-                *(cell(row["us"].get(n)) for n in contenders),
-            ]
+            [row["call"], row["plan"], *(cell(row["us"].get(n)) for n in contenders)]
             for row in rows[:30]
         ],
     )
@@ -283,13 +277,7 @@ def pytorch(record: Record) -> Iterator[Table]:
         f"Host time per call at {record['problem']}, us",
         ["contender", "median", "best", "spread", "over arrays"],
         [
-            [
-                name,
-                cell(row["median"], ".2f"),
-                cell(row["best"], ".2f"),
-                cell(row["spread"], ".1%"),
-                cell(record["over_arrays"].get(name), ".2f"),
-            ]
+            [name, *_clock_cells(row), cell(record["over_arrays"].get(name), ".2f")]
             for name, row in record.get("per_call", {}).items()
         ],
     )
