@@ -21,6 +21,7 @@ LAYERS = [
 ]  # fmt: skip
 BF16X3 = {"fp32_precision": "bf16x3"}
 SEARCH, SEARCH_BAND = (16384, 128, 131072), 2048
+SEARCH_MS = 15.8 / 3  # on Hopper, a third of the time of the FMA route, which other GPUs take
 SIDE = 2048  # of the results whose errors are measured
 
 
@@ -76,7 +77,7 @@ def time_works(run: Run) -> None:
 
 
 def time_search(run: Run) -> None:
-    """Time an argmin. The bar is against fuselt's own FMA route, which other GPUs take."""
+    """Time an argmin, beside PyTorch in bands of rows."""
     x, points, bias = data.operands(*SEARCH, "float32")
     search = partial(fuselt.matmul_reduce, x, points.T, "argmin", bias=bias)
     torch, tensors = device.load_torch(), [data.to_torch(each) for each in (x, points, bias)]
@@ -91,7 +92,7 @@ def time_search(run: Run) -> None:
         raise ArithmeticError("the nearest points differ from PyTorch's")
     row = speed_row(run, "argmin {}x{}x{}".format(*SEARCH), {"fuselt": search, "torch": in_bands})
     run.record["speeds"].append(row)
-    run.bar("argmin, in milliseconds", row["us"] / 1000, most=15.8 / 3)
+    run.bar("argmin, in milliseconds", row["us"] / 1000, most=SEARCH_MS)
 
 
 def error_cases(torch: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -86,7 +86,7 @@ def block_scaled(run: Run) -> dict[str, float]:
     torch, (x, weight, _) = device.load_torch(), data.operands(CUBE, CUBE, CUBE, DTYPE)
     layer = fuselt.Linear(fuselt.quantize(weight, FP8, per=(BLOCK, BLOCK)))
     by_rows, weight = fuselt.quantize(x, FP8, per=(1, BLOCK)), layer.weight
-    scale = cupy.asfortranarray(by_rows.scale)  # as both would have it
+    scale = cupy.asfortranarray(by_rows.scale)  # the order that cuBLASLt reads
     coded = fuselt.Quantized(by_rows.data, scale, FP8, DTYPE, block=(1, BLOCK))
     tensors = (data.to_torch(coded.data, FP8), data.to_torch(weight.data, FP8).t())
     scales = (data.to_torch(scale.T).t(), data.to_torch(weight.scale).t())

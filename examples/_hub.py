@@ -38,6 +38,6 @@ def load(name: str) -> Model:
     tokenizer = Tokenizer.from_file(str(vocabulary))
     return Model(
         json.loads(config.read_text()),
-        tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer,  # from version 1.0
+        tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer,  # tokenizers >= 1.0
         {key: value.astype(np.float32) for key, value in load_file(weights).items()},
     )

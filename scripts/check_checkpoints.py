@@ -30,7 +30,7 @@ CASES = [
 
 
 def write(folder):
-    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # its default is too few on two cores
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # with few cores, its default is too low
     import torch
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
     from safetensors.torch import load_file, save_file

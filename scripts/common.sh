@@ -65,6 +65,7 @@ make_venv() {
         fail "could not make $1: on Debian and Ubuntu, install python3-venv"
 }
 
+# A CC with a space in it is a command with arguments, which is not looked up.
 require_compiler() {
     command -v "${CC:-cc}" >/dev/null || [[ ${CC:-} == *" "* ]] ||
         fail "building fuselt needs a C compiler: on Debian and Ubuntu, install build-essential"

@@ -39,11 +39,9 @@ class Bench:
 
     def __init__(self, device: Device):
         self.device, self.stream = device, cupy.cuda.Stream(non_blocking=True)
+        self.inputs = cupy.empty(INPUT_BYTES // 2, np.float16)
         # The values must not repeat, or a search would find all of its best in the first period.
-        self.inputs, generator = (
-            cupy.empty(INPUT_BYTES // 2, np.float16),
-            cupy.random.default_rng(0),
-        )
+        generator = cupy.random.default_rng(0)
         for part in self.inputs.reshape(64, -1):
             part[...] = generator.standard_normal(len(part), np.float32) / 8
         self.outputs, self.scratch = cupy.cuda.alloc(OUTPUT_BYTES), cupy.cuda.alloc(SCRATCH_BYTES)
@@ -60,6 +58,7 @@ class Bench:
         variables: dict[str, Any] = {name: float("imag" not in name) for name in operation.scalars}
         sizes = {n: round_up(sum(v.max_spans) + v.dtype.itemsize, 1024) for n, v in views.items()}
         weight = next(name for name in ("weight", "b", "weights[0]") if name in views)
+        # The weight moves with its scales and zero points. "bias" starts with "b" only by chance.
         rotated = [name for name in views if name.startswith(weight) and name != "bias"]
         tops = {False: self.inputs.data.ptr, True: self.outputs.ptr}
         for name in sorted(views, key=rotated.__contains__):

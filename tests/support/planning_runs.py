@@ -50,7 +50,7 @@ SHRINKINGS = {
         (bf16x3, "_CHUNK", 32),
         (activation_backward, "_ONE_LAUNCH_ROWS", 4),
     ],
-    "interleaving": [],
+    "interleaving": [],  # it has only `PREFERENCES`
     "scratch": [
         (builder, "SCRATCH_FLOOR", SMALL_SCRATCH),
         (limits, "SCRATCH_FLOOR", SMALL_SCRATCH),
