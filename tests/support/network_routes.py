@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 
@@ -16,8 +15,6 @@ from fuselt._dispatch.cache import forget_plans
 from fuselt._operations.network import Mlp
 from fuselt._operations.network_training import MlpBackward, MlpForward
 from fuselt._operations.training import BiasForm
-from fuselt._plan.builder import Builder
-from fuselt._plan.steps import KernelStep
 from fuselt._planner.network import BY_LAYERS
 from fuselt._problem.activations import IDENTITY
 from fuselt._problem.gradients import SAVED_OPERAND, Gradient
@@ -27,13 +24,10 @@ from support.data import bfloat16, float16, float32
 from support.networks import FUSED_TYPES, ODD, is_gated, network
 from support.planning import Script, array, plan_call, preferring
 from support.planning_networks import segments_of
+from support.routes import built_plans, kernel_steps
 
 IN_THE_EPILOGUE, IN_A_PASS = "gradient in the epilogue", "gradient in a pass"
 ROW_BYTES = 512  # of the widest layer that the kernel takes
-
-
-def kernel_steps(plans):
-    return [step for plan in plans for step in plan.steps if isinstance(step, KernelStep)]
 
 
 def fused_steps(plans):
@@ -108,14 +102,7 @@ class Route(Backend):
     @contextlib.contextmanager
     def taken(self, *, fuses=True):
         """Yield the block's plans, and check them. If it `fuses`, a fused route must be taken."""
-        plans, build = [], Builder.build
-
-        def watched(builder):
-            plans.append(build(builder))
-            return plans[-1]
-
-        forget_plans()
-        with mock.patch.object(Builder, "build", watched):
+        with built_plans() as plans:
             yield plans
         assert self.is_planned or not plans
         fused = fused_steps(plans)
@@ -138,11 +125,8 @@ def applies_gradients_in_epilogues(plans):
 def plan_mlp(rows, widths, dtype, activation, work, target):
     """Plan a network with biases. `work`: "inference", "saving", "backward" or "backward to x"."""
     depth, function = len(widths) - 1, binding_of(activation).activation
-    fields, arrays, biases = (
-        (depth, function, IDENTITY),
-        {"x": array(rows, widths[0], dtype=dtype)},
-        {},
-    )
+    fields = depth, function, IDENTITY
+    arrays, biases = {"x": array(rows, widths[0], dtype=dtype)}, {}
     for layer, (k, n) in enumerate(itertools.pairwise(widths)):
         columns = n * (function.branches if layer < depth - 1 else 1)
         arrays[f"weights[{layer}]"] = array(columns, k, dtype=dtype)

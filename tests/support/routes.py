@@ -133,11 +133,8 @@ def taking(*routes):
 
 
 @contextlib.contextmanager
-def launching(*kernels):
-    """Check that the block's calls, between them, launch each of these kernels of ours.
-
-    "a b" stands for either. A block with no call, such as that of a skipped test, passes.
-    """
+def built_plans():
+    """Forget the earlier plans, and yield a list of those that the block's calls make."""
     plans, build = [], Builder.build
 
     def watched(builder):
@@ -146,10 +143,23 @@ def launching(*kernels):
 
     forget_plans()
     with mock.patch.object(Builder, "build", watched):
+        yield plans
+
+
+def kernel_steps(plans):
+    return [step for plan in plans for step in plan.steps if isinstance(step, KernelStep)]
+
+
+@contextlib.contextmanager
+def launching(*kernels):
+    """Check that the block's calls, between them, launch each of these kernels of ours.
+
+    "a b" stands for either. A block with no call, such as that of a skipped test, passes.
+    """
+    with built_plans() as plans:
         yield
     if plans and gpu.capability() == 90:
-        steps = [step for plan in plans for step in plan.steps]
-        launched = {step.kernel.name for step in steps if isinstance(step, KernelStep)}
+        launched = {step.kernel.name for step in kernel_steps(plans)}
         missed = [names for names in kernels if launched.isdisjoint(names.split())]
         assert not missed, f"the calls launch {sorted(launched)}, and not {missed}"
 
