@@ -46,6 +46,17 @@ class Bounded:
         """Slice, reshape or transpose."""
         return Bounded(rearrange(self.value), rearrange(self.error), self.dtype)
 
+    def split(self, count):
+        """Cut the last axis into equal parts, such as the branches of a gated activation."""
+        parts = zip(np.split(self.value, count, -1), np.split(self.error, count, -1), strict=True)
+        return [Bounded(value, error) for value, error in parts]
+
+    @classmethod
+    def joined(cls, parts):
+        """Undo `split`."""
+        value = np.concatenate([part.value for part in parts], -1)
+        return cls(value, np.concatenate([part.error for part in parts], -1))
+
     def __add__(self, other):
         return Bounded(self.value + other.value, self.error + other.error)
 

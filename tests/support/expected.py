@@ -53,17 +53,12 @@ def _converted(array, dtype):
     return None if array is None else array.astype(dtype)
 
 
-def _halves(z):
-    half = z.value.shape[-1] // 2
-    return z.map(lambda array: array[..., :half]), z.map(lambda array: array[..., half:])
-
-
 @np.errstate(all="ignore")
 def finish(z, activation, residual, working, dtype):
     """Bound what follows the sum `z`, which may be rounded before each step."""
     y = z.rounded(dtype)
     if activation in GATED:
-        gate, other = _halves(y)
+        gate, other = y.split(2)
         y = (activate(gate, activation, working) * other).rounded(working).rounded(dtype)
     elif activation is not None:
         y = activate(y, activation, working).rounded(dtype)
@@ -106,12 +101,10 @@ def _gradient_of_sum(z, dy, activation, dtype):
     working = working_type(dtype)
     if activation not in GATED:
         return (dy * differentiate(z, activation, dtype)).rounded(working).rounded(dtype)
-    gate, other = _halves(z)
+    gate, other = z.split(2)
     left = (dy * other).rounded(working) * differentiate(gate, activation, dtype)
     right = dy * activate(gate, activation, working)
-    value = np.concatenate([left.value, right.value], axis=-1)
-    error = np.concatenate([left.error, right.error], axis=-1)
-    return Bounded(value, error).rounded(working).rounded(dtype)
+    return Bounded.joined([left, right]).rounded(working).rounded(dtype)
 
 
 def _carried(a, b, arithmetic, *, alpha=1.0, old=None):

@@ -48,8 +48,7 @@ class Use:
 
     @np.errstate(all="ignore")
     def _tracked(self, z, work, *, by=None, step=0.0):
-        parts = (np.split(a, 2, -1) if self.gated else [a] for a in (z.value, z.error))
-        sums = [Tracked(value, error, work) for value, error in zip(*parts, strict=True)]
+        sums = [Tracked(b.value, b.error, work) for b in (z.split(2) if self.gated else [z])]
         if by is not None:
             slope = None if step else Tracked.of(1, work)
             sums[by] = Tracked(sums[by].value + step, sums[by].error, work, slope)
@@ -62,20 +61,20 @@ class Use:
         return Bounded(y.value + zeros, y.error + zeros)
 
     @np.errstate(all="ignore")
-    def slopes(self, z, work, step=2.0**-24):
+    def slopes(self, z, work):
         """Bound its derivatives at exact sums, by central differences.
 
         The derivative lies between the two one-sided differences. The chain rule serves only to
         bound the rounding errors of a computation in `work`.
         """
-        values, errors = [], []
+        step, branches = 2.0**-24, []
         for by in range(1 + self.gated):
             y, zeros = self._tracked(z, work, by=by)
             low, high = (self._tracked(z, float64, by=by, step=h)[0] for h in (-step, step))
             spread = np.abs(high.value - 2 * y.value + low.value) + 2 * (low.error + high.error)
-            values.append((high.value - low.value) / (2 * step) + zeros)
-            errors.append(spread / step + (0 if y.slope is None else y.slope.error) + zeros)
-        return Bounded(np.concatenate(values, -1), np.concatenate(errors, -1))
+            error = spread / step + (0 if y.slope is None else y.slope.error) + zeros
+            branches.append(Bounded((high.value - low.value) / (2 * step) + zeros, error))
+        return Bounded.joined(branches)
 
 
 @np.errstate(all="ignore")
@@ -141,7 +140,7 @@ def gradient_of_sums(backend, activation, z, dy):
     return fetch(y), fetch(backward(dy, needs="weight").weight).T
 
 
-def _as_saved(slopes, dtype):
+def as_saved(slopes, dtype):
     """Bound the derivatives that a half type saves. float16 trades bits for range at its ends."""
     if dtype != float16:
         return stored(slopes, dtype) if dtype == bfloat16 else slopes
@@ -157,7 +156,7 @@ def check_gradient(backend, use, z, dy):
     y, dz = gradient_of_sums(backend, use.on(backend), z, dy)
     assert_within(y, stored(use.value(exact, work), z.dtype), "y")
     with np.errstate(all="ignore"):
-        slopes = _as_saved(use.slopes(exact, work), z.dtype)
+        slopes = as_saved(use.slopes(exact, work), z.dtype)
         expected = slopes * Bounded.exactly(np.tile(dy, 1 + use.gated))
     expected = stored(stored(expected, work), z.dtype)
     assert_within(dz, expected, "the gradient")

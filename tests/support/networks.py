@@ -17,7 +17,7 @@ from support.arrays import LAYOUTS, Arena, blank, guarded_allocations
 from support.bounds import Bounded, activate, assert_within, differentiate, product, working_type
 from support.data import HALF, REAL, bfloat16, float16, float32, float64, integers, normal, widen
 from support.expected import arithmetic_of, promote
-from support.formulas import Use, _as_saved
+from support.formulas import Use, as_saved
 from support.tracked import Tracked
 
 ALL_NEEDS = ("x", "weight", "bias")
@@ -160,13 +160,13 @@ def _draw_width(random, widest, *, beyond):
     return random.choice([random.choice(common), random.randint(1, widest), widest])
 
 
-def draw_case(random, widest, *, anything=False, rows=(1, 7, 63, 65, 150, 300)):
+def draw_case(random, widest, *, anything=False):
     """Return a random network, whose widths are at most `widest(dtype)`.
 
     With `anything`, it may also have wider layers, a single one, float64 and mixed types.
     """
     dtype = random.choice(REAL if anything else FUSED_TYPES)
-    count, exact = random.choice(rows), random.random() < 0.6
+    count, exact = random.choice((1, 7, 63, 65, 150, 300)), random.random() < 0.6
     leading = random.choice([(count,)] * 6 + [(), (3, -(-count // 3)), (2, 1, count // 2 + 1)])
     depth = random.randint(1 if anything else 2, 6 if exact else 4)
     widths = [_draw_width(random, widest(dtype), beyond=anything) for _ in range(depth + 1)]
@@ -210,15 +210,9 @@ def _times(a, b, arithmetic, bias=None):
     return Bounded(own.value, np.where(carried > 0, carried + rounding, own.error))
 
 
-def _branches(z, activation):
-    count = 1 + is_gated(activation)
-    parts = zip(np.split(z.value, count, -1), np.split(z.error, count, -1), strict=True)
-    return [Bounded(*part) for part in parts]
-
-
 def _formula_at(use, z, work, dtype):
     """Bound a formula, and its derivative by each branch as `dtype` saves it."""
-    branches, slopes = _branches(z, use), []
+    branches, slopes = z.split(1 + use.gated), []
     has_few_bits = [(each.error == 0) & (each.value == widen(each.value.astype(bfloat16)))
                     for each in branches]  # fmt: skip
     is_exact = np.all(has_few_bits, axis=0) & isinstance(use, ExactUse)
@@ -232,7 +226,7 @@ def _formula_at(use, z, work, dtype):
         seeds = (Tracked.of(1, work) if each is by else None for each in branches)
         sums = (Tracked(b.value, b.error, work, s) for b, s in zip(branches, seeds, strict=True))
         y = use.function(*sums, **values)
-        slopes.append(bounded(_as_saved(bounded(y.slope), dtype)))
+        slopes.append(bounded(as_saved(bounded(y.slope), dtype)))
     return bounded(y), slopes
 
 
@@ -243,7 +237,7 @@ def _named_at(activation, z, work, dtype):
         return z, [Bounded.exactly(np.ones(z.value.shape))]
     if activation not in GATED:
         return activate(z, activation, work), [differentiate(z, activation, dtype)]
-    gate, up = _branches(_as_saved(z, dtype), activation)
+    gate, up = as_saved(z, dtype).split(2)
     opened = activate(gate, activation, work)
     return (opened * up).rounded(work), [differentiate(gate, activation, dtype) * up, opened]
 
@@ -280,9 +274,7 @@ def expect_mlp_vjp(case):
     ):
         arithmetic, work = arithmetic_of(dtype, dtype), working_type(dtype)
         parts = [(dh.rounded(dtype) * slope).rounded(work).rounded(dtype) for slope in slopes]
-        dz = Bounded(
-            *(np.concatenate([getattr(p, n) for p in parts], -1) for n in ("value", "error"))
-        )
+        dz = Bounded.joined(parts)
         down, inputs = (each.map(lambda a: a.reshape(rows, a.shape[-1])) for each in (dz, h))
         dweights.append(_times(down.map(np.transpose), inputs, arithmetic).rounded(weight.dtype))
         sums = _times(Bounded.exactly(np.ones(rows)), down, arithmetic)
