@@ -17,11 +17,12 @@ planning_codes                 the interpreter's kernels for quantised codes
 planning_reductions            and those for reductions, searches and chains
 planning_networks              and that for networks
 planning_gpu                   watch the planner on a real GPU, and make the libraries fail
+described                      run the suite on an older GPU's plans, for `--plan-as`
 compiling                      a kernel to compile, and what ptxas says of one
 """
 
 from support.activations import ACTIVATIONS, GATED, POINTWISE
-from support.arrays import LAYOUTS, Arena, Layout, blank, fetch, same_bits
+from support.arrays import LAYOUTS, Arena, blank, fetch, same_bits
 from support.backends import BACKENDS, DEVICES, Backend, backend_parameters, each, on
 from support.bounds import assert_equal, assert_within, relative_error
 from support.checks import check_linear, check_matmul, check_vjp
@@ -55,7 +56,6 @@ __all__ = [
     "REAL",
     "Arena",
     "Backend",
-    "Layout",
     "assert_equal",
     "assert_within",
     "backend_parameters",

@@ -14,7 +14,7 @@ from fuselt._backends.direct.sweep import SWEEP_TILES, Sweep
 from fuselt._backends.hopper import Hopper
 from fuselt._backends.skinny import Skinny
 from fuselt._dispatch.cache import forget_plans
-from support.arrays import FILLER, Arena, device_bytes
+from support.arrays import FILLER, Arena, blank, device_bytes
 from support.gpu import cupy, require_capability
 from support.planning import preferring, without
 from support.routes import launching
@@ -74,11 +74,10 @@ class Backend:
 
     def blank(self, shape, dtype):
         """Return a contiguous array of NaN, made in place."""
-        array = self.xp.empty(shape, dtype)
-        if self.on_gpu:
-            array.data.memset_async(FILLER, array.nbytes)
-        else:
-            array.reshape(-1).view(np.uint8).fill(FILLER)
+        if not self.on_gpu:
+            return blank(shape, dtype)
+        array = cupy.empty(shape, dtype)
+        array.data.memset_async(FILLER, array.nbytes)
         return array
 
     def assign(self, array, values):

@@ -258,15 +258,14 @@ def cases(draw, backends):
     return draw_case(lambda low, high: draw(st.integers(low, high)), backends)
 
 
-def independent_cases(backends, salt):
+def independent_cases(backends, salt, kind=_Drawer):
     """Draw each case from one seed. Varying parts makes a third of a long run repeat itself."""
     seeds = st.integers(0, 2**64 - 1)
-    return seeds.map(lambda seed: draw_case(random.Random(f"{salt} {seed}").randint, backends))
+    return seeds.map(
+        lambda seed: draw_case(random.Random(f"{salt} {seed}").randint, backends, kind)
+    )
 
 
 def tiled_cases(salt):
     """Draw independent cases for `hopper`."""
-    seeds = st.integers(0, 2**64 - 1)
-    return seeds.map(
-        lambda seed: draw_case(random.Random(f"{salt} {seed}").randint, ["hopper"], _TiledDrawer)
-    )
+    return independent_cases(["hopper"], salt, _TiledDrawer)

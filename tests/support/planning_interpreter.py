@@ -103,11 +103,8 @@ class Machine:
         if writes:
             assert all(steps), "an element is written twice"
             for other in self.read:
-                is_same = (address_of(other), other.shape, other.strides) == (
-                    address,
-                    shape,
-                    strides,
-                )
+                place = address_of(other), other.shape, other.strides
+                is_same = place == (address, shape, strides)
                 assert is_same or not np.shares_memory(view, other), "a step races with itself"
         else:
             self.read.append(view)
@@ -291,16 +288,20 @@ class _Kernel(CodeKernels, NetworkKernels, ReductionKernels):
         product = self._multiply(a, b, p.k, [k.Source] * 2, in_vectors=True)
         self._epilogue(product, in_vectors=False)
 
+    def _factors(self):
+        p, rows = self.p, (self.extent.rows, self.z_columns)
+        return [
+            self._view(matrix, self.k.Source, count, p.k, in_vectors=False)
+            for matrix, count in zip((p.a, p.b), rows, strict=True)
+        ]
+
     def direct(self):
         p, k, e = self.p, self.k, self.extent
         (blocks, _, _), (lanes, items, warps) = self.step.shape.grid, self.step.shape.block
         assert blocks * items >= e.batches * -(-e.rows // k.TILE_M) * -(-e.columns // k.TILE_N)
         assert (lanes * items * warps, lanes * warps > 1) == (k.THREADS, k.IS_SLICED)
         assert p.k % k.DEPTH == 0
-        a, b = (
-            self._view(matrix, k.Source, rows, p.k, in_vectors=False)
-            for matrix, rows in ((p.a, e.rows), (p.b, self.z_columns))
-        )
+        a, b = self._factors()
         for matrix, along_k, down in ((a, k.A_ALONG_K, k.A_DOWN), (b, k.B_ALONG_K, k.B_DOWN)):
             _require_whole_vectors(*((matrix, k.DEPTH) if along_k else (matrix.mT, down)))
         assert e.columns % k.B_DOWN == 0
@@ -310,11 +311,7 @@ class _Kernel(CodeKernels, NetworkKernels, ReductionKernels):
         self._epilogue(product)
 
     def _multiply_panels(self):
-        p, k, e = self.p, self.k, self.extent
-        a, b = (
-            self._view(matrix, k.Source, rows, p.k, in_vectors=False)
-            for matrix, rows in ((p.a, e.rows), (p.b, self.z_columns))
-        )
+        k, e, (a, b) = self.k, self.extent, self._factors()
         for matrix, is_k_major, width in ((a, k.A_K_MAJOR, k.A_WIDTH), (b, k.B_K_MAJOR, k.B_WIDTH)):
             _require_whole_vectors(matrix if is_k_major else matrix.mT, width)
         assert k.B_K_MAJOR or e.columns % k.B_WIDTH == 0
