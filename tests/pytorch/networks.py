@@ -1,4 +1,4 @@
-"""Networks on a device, the same in PyTorch's own functions, and a stand-in for the GPU."""
+"""Networks on a device, and the same in PyTorch's own functions."""
 
 from itertools import pairwise
 
@@ -60,31 +60,6 @@ def plain(device, activation, output_activation=None):
     return compute
 
 
-def fuse_on_the_cpu(torch, monkeypatch):
-    """Send CPU tensors down a network's GPU routes, to a dispatcher that computes with NumPy."""
-    from fuselt.torch import _cuda, _mlp
-
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-    def to_array(value):
-        if not isinstance(value, torch.Tensor):
-            return value
-        if value.layout != torch.strided or not value.is_cpu or value.is_neg():
-            raise TypeError("an operand is not a plain, dense tensor")
-        bits = value.detach().view(integers[value.element_size()])
-        return bits.numpy().view(_cuda.numpy_type(value.dtype))
-
-    def to_tensor(array):
-        if array is None:
-            return None
-        tensor = torch.empty(array.shape, dtype=_cuda.torch_type(array.dtype))
-        to_array(tensor)[...] = array
-        return tensor
-
-    def run(dispatcher, settings, values, *, explains=False):
-        assert "saved" not in values or values["saved"].is_contiguous()
-        outputs = dispatcher(settings, explains, **{n: to_array(v) for n, v in values.items()})
-        return outputs and {name: to_tensor(array) for name, array in outputs.items()}
-
-    monkeypatch.setattr(_mlp, "_is_fused", lambda _: True)
-    monkeypatch.setattr(_cuda, "run", run)
+def check(device, *arguments, **settings):
+    """Call `device.check`, allowing for the roundings of every layer, forward and backward."""
+    return device.check(*arguments, layers=DEPTH, **settings)

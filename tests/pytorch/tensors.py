@@ -20,9 +20,13 @@ def case(device, *values):
     return pytest.param(device, *values, marks=marks, id="-".join(map(str, (device, *values))))
 
 
-def only(device):
-    """Run a test with the `device` fixture on this device only."""
-    return pytest.mark.parametrize("device", [case(device)], indirect=True)
+def only(*devices):
+    """Run a test with the `device` fixture on these devices only."""
+    return pytest.mark.parametrize("device", [*map(case, devices)], indirect=True)
+
+
+when_fused = only("numpy", "cuda")
+with_no_kernels = only("cpu", "numpy")
 
 
 @fuselt.activation
@@ -36,6 +40,7 @@ class Device:
 
     torch: ModuleType
     name: str
+    is_fused: bool = True  # or else every call runs as plain PyTorch
 
     def put(self, values, *, requires_grad=False):
         """Return a copy of a NumPy array, made with no kernel."""
@@ -84,11 +89,11 @@ class Device:
         assert (tensor.shape, tensor.device.type) == (exact.shape, self.name)
         assert (in_float64(tensor) - exact).norm() <= bound * exact.norm()
 
-    def check(self, ours, theirs, operands, *, dy=None, dtype=None):
+    def check(self, ours, theirs, operands, *, dy=None, dtype=None, layers=1):
         """Compare the result and gradients with those of `theirs` in float64. Return the result."""
         wide = [t if t is None else in_float64(t).requires_grad_(t.requires_grad) for t in operands]
         y, exact = ours(*operands), theirs(*wide)
-        self.assert_close(y, exact.detach(), dtype)
+        self.assert_close(y, exact.detach(), dtype, layers=layers)
         needed = [i for i, tensor in enumerate(operands) if getattr(tensor, "requires_grad", False)]
         assert y.requires_grad == bool(needed)
         if needed:
@@ -97,7 +102,7 @@ class Device:
             got = grad(y, [operands[i] for i in needed], dy)
             expected = grad(exact, [wide[i] for i in needed], in_float64(dy))
             for gradient, exact_gradient in zip(got, expected, strict=True):
-                self.assert_close(gradient, exact_gradient, dtype)
+                self.assert_close(gradient, exact_gradient, dtype, layers=layers)
         return y
 
     def check_layer(self, activation, operands, *, function=None, **settings):

@@ -1,11 +1,11 @@
-"""What autograd may ask of the layer, and what the layer refuses."""
+"""What autograd may ask of the layer in ordinary training."""
 
 import weakref
 
 import pytest
 
 import fuselt
-from pytorch.tensors import M, N, fused, only, wave
+from pytorch.tensors import M, N, fused, in_float64, only, wave, with_no_kernels
 from support import each, float32, float64
 
 
@@ -29,33 +29,9 @@ def test_gradcheck(torch, device, layer):
 
 
 @each("activation", [None, "swiglu", "mish", wave(2.0)])
-@only("cpu")
+@with_no_kernels
 def test_gradcheck_of_every_element(torch, device, activation):
     assert torch.autograd.gradcheck(fused(activation), device.layer((2, 2), 3, 4, float64))
-
-
-def test_a_second_derivative_is_refused(torch, device, layer):
-    """The penalty must not pass for a constant, whichever of its inputs need no gradient."""
-    for trains in (True, False):
-        x, weight, bias = device.layer(requires_grad=trains)
-        y = layer(x.requires_grad_(), weight, bias)
-        for loss in (y.sum(), y.square().sum()):
-            (dx,) = torch.autograd.grad(loss, x, create_graph=True)
-            assert torch.equal(dx, torch.autograd.grad(loss, x, retain_graph=True)[0])
-            with pytest.raises(fuselt.UnsupportedError, match="no second derivative"):
-                torch.autograd.grad(loss + dx.square().sum(), x, retain_graph=True)
-
-
-@only("cpu")
-def test_forward_mode_is_refused(torch, device):
-    x, weight, bias = device.layer(requires_grad=False)
-    forward_ad, y = torch.autograd.forward_ad, fused("gelu")(x, weight, bias)
-    with forward_ad.dual_level():
-        assert torch.equal(fused("gelu")(x, weight, bias), y)
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            fused("gelu")(x, forward_ad.make_dual(weight, weight), bias)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(fused("gelu"), (x, weight), (x, weight))
 
 
 def test_checkpointing_in_both_forms(torch, device):
@@ -70,7 +46,7 @@ def test_checkpointing_in_both_forms(torch, device):
 
 
 @each("activation", [None, "gelu"])
-@only("cpu")
+@with_no_kernels
 def test_a_checkpoint_whose_first_pass_alone_is_under_a_mode(device, activation):
     from torch.utils.checkpoint import checkpoint
     from torch.utils.flop_counter import FlopCounterMode
@@ -83,14 +59,14 @@ def test_a_checkpoint_whose_first_pass_alone_is_under_a_mode(device, activation)
 
 
 @each("activation", [None, "relu", "tanh"])
-@only("cpu")
+@with_no_kernels
 def test_the_result_may_be_changed_in_place(device, activation):
     ours, theirs = fused(activation), device.reference(activation)
     device.check(lambda *t: ours(*t).mul_(2), lambda *t: 2 * theirs(*t), device.layer())
 
 
 @each("index", [0, 1, 2])
-@only("cpu")
+@only("numpy")
 def test_an_operand_that_was_changed_in_place_is_noticed(torch, device, index):
     operands = [*device.layer()[:2], device.normal((N,))]
     y = fused(wave(height=operands[2]))(*operands[:2])
@@ -100,7 +76,7 @@ def test_an_operand_that_was_changed_in_place_is_noticed(torch, device, index):
         y.sum().backward()
 
 
-@only("cpu")
+@with_no_kernels
 def test_a_frozen_layer_does_not_keep_its_input(device):
     leaf, weight = device.layer()[0], device.layer(requires_grad=False)[1]
     x = leaf + 1
@@ -137,20 +113,5 @@ def test_a_gradient_that_wraps_other_tensors(torch, device):
     expected = torch.autograd.grad(y, operands, dy, retain_graph=True)
     gradients = torch.autograd.grad(y, operands, two_tensor.TwoTensor(dy, 2 * dy))
     for gradient, each_expected in zip(gradients, expected, strict=True):
-        assert torch.equal(gradient.a, each_expected)
-        assert torch.equal(gradient.b, 2 * each_expected)
-
-
-@only("cpu")
-def test_a_transform_is_refused_with_the_remedy(torch, device):
-    x, weight, _ = device.layer(requires_grad=False)
-    for transform in (torch.vmap, torch.func.grad):
-        with pytest.raises(NotImplementedError, match="leading axes"):
-            transform(lambda x: fused("gelu")(x, weight).sum())(x)
-
-
-def test_a_gradient_with_a_tangent_is_refused(torch, device):
-    operands, dy, forward_ad = device.layer(), device.normal((M, N)), torch.autograd.forward_ad
-    y = fused("gelu")(*operands)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.autograd.grad(y, operands, forward_ad.make_dual(dy, dy))
+        device.assert_close(gradient.a, in_float64(each_expected))
+        assert torch.equal(gradient.b, 2 * gradient.a)

@@ -1,36 +1,48 @@
-"""The operators, and the compiler and tracers that follow them."""
+"""The operators, and the compiler that follows them."""
 
 import numpy as np
 import pytest
 
 import fuselt
 from fuselt._dispatch.dispatcher import MAX_DISPATCHERS, dispatcher_for
-from pytorch.tensors import K, M, N, case, fused, in_float64, only, wave
+from pytorch.tensors import (
+    K,
+    M,
+    N,
+    case,
+    fused,
+    in_float64,
+    only,
+    wave,
+    with_no_kernels,
+)
 from support import each, float32, result_shape
 
 
 @pytest.mark.parametrize(
     ("device", "activation"),
-    [case(device, name) for device in ("cpu", "cuda") for name in (None, "relu", "swiglu")],
+    [case(device, name) for device in ("numpy", "cuda") for name in (None, "relu", "swiglu")],
     indirect=["device"],
 )
 def test_opcheck(torch, device, activation):
+    from fuselt.torch._options import text as options
+
     operands, shape = device.layer((2, 10)), result_shape((2, 10, N), activation)
     residual, recipe = device.normal(shape, requires_grad=True), (activation or "", [], [])
     forward, backward = torch.ops.fuselt.linear.default, torch.ops.fuselt.linear_backward.default
-    outcomes = [torch.library.opcheck(forward, (*operands, residual, *recipe, True))]
+    outcomes = [torch.library.opcheck(forward, (*operands, residual, *recipe, True, options))]
 
     frozen = [tensor.detach() for tensor in operands]
-    outcomes.append(torch.library.opcheck(forward, (*frozen, None, *recipe, False)))
-    saved = forward(*frozen, None, *recipe, True)[1]
+    outcomes.append(torch.library.opcheck(forward, (*frozen, None, *recipe, False, options)))
+    saved = forward(*frozen, None, *recipe, True, options)[1]
     for needs in ([True, True, True], [True, False, False]):
-        arguments = (device.normal(shape), saved, *frozen, *recipe, needs)
+        arguments = (device.normal(shape), saved, *frozen, *recipe, needs, options)
         outcomes.append(torch.library.opcheck(backward, arguments))
     assert {outcome for each in outcomes for outcome in each.values()} == {"SUCCESS"}
 
 
 @each("activation", [None, "relu", "swiglu", ("leaky_relu", 0.2)])
-@only("cpu")
+@with_no_kernels
 def test_built_in_activations(device, compiled, activation):
     residual = device.normal(result_shape((N,), activation), requires_grad=True)
     operands = [*device.layer(), residual]
@@ -63,7 +75,7 @@ def test_one_graph_serves_every_row_count(torch, device, compiled):
             device.check(ours, theirs, device.layer(rows))
 
 
-@only("cpu")
+@only("cpu", "cuda")
 def test_autocast_and_a_wider_residual(torch, device, compiled):
     ours = torch.autocast("cpu", torch.bfloat16)(compiled(fused("gelu"), dynamic=True))
     operands = [*device.layer(dtype=float32), device.normal((M, N), float32, requires_grad=True)]
@@ -94,7 +106,7 @@ def test_a_formula_s_values_are_never_stale(torch, device, compiled, where):
         device.check(ours, device.reference(function), device.layer())
 
 
-@only("cpu")
+@with_no_kernels
 def test_a_changed_activation_is_never_stale(torch, device, compiled):
     layer = compiled(lambda name, *operands: fuselt.torch.linear(*operands, activation=name))
     gated = fuselt.activation(lambda gate, up: gate * up, gated=True)
@@ -109,7 +121,7 @@ def test_a_changed_activation_is_never_stale(torch, device, compiled):
         device.check(lambda *t, name=activation: layer(name, *t), theirs, device.layer())
 
 
-@only("cpu")
+@with_no_kernels
 def test_a_formula_may_hold_numpy_s_numbers(torch, device, compiled):
     half = np.sqrt(0.25)
     by_default = fuselt.activation(lambda z, frequency=half: np.sin(frequency * z))
@@ -126,42 +138,7 @@ def test_a_module(torch, device, compiled):
     device.check(lambda x, *_: ours(x), device.reference("gelu"), [x, *module.parameters()])
 
 
-@each("tracer", ["export", "jit"])
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
-@only("cpu")
-def test_a_module_that_was_traced_for_inference_can_be_trained(torch, device, tracer):
-    module, x = fuselt.torch.Linear(K, N, activation="gelu"), device.normal((M, K), float32)
-    if tracer == "jit":
-        traced = torch.jit.trace(module, (x,))
-    else:
-        with torch.no_grad():
-            traced = torch.export.export(module, (x,)).module()
-    operands = [x.requires_grad_(), *traced.parameters()]
-    device.check(lambda x, *_: traced(x), device.reference("gelu"), operands)
-
-
-@only("cpu")
-def test_a_traced_module_refuses_to_train_a_formula_s_array(torch, device):
-    height, x = torch.nn.Parameter(torch.ones(N)), device.normal((M, K), float32)
-    module = fuselt.torch.Linear(K, N, activation=wave(height=height))
-    with torch.no_grad():
-        traced = torch.export.export(module, (x,)).module()
-    with pytest.raises(TypeError, match="would not get"):
-        traced(x)
-
-
-@only("cpu")
-def test_a_traced_module_refuses_forward_mode(torch, device):
-    module, x = fuselt.torch.Linear(K, N, activation="gelu"), device.normal((M, K), float32)
-    traced, forward_ad = torch.export.export(module, (x,)).module(), torch.autograd.forward_ad
-    for mode in (torch.no_grad, torch.enable_grad):
-        with mode(), forward_ad.dual_level():
-            assert torch.equal(traced(x), module(x))
-            with pytest.raises(NotImplementedError, match=r"forward.mode"):
-                traced(forward_ad.make_dual(x, x))
-
-
-@only("cpu")
+@only("numpy")
 def test_a_new_formula_on_every_step_fills_no_cache_without_bound(torch, device):
     from fuselt.torch import _cuda, _operators, _recipes
 

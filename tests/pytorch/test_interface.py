@@ -63,7 +63,6 @@ def test_bad_input_is_named_with_the_remedy(torch, device):
         (ValueError, "relu", {"activation": "rleu"}),
         (ValueError, "even", {"weight": weight[1:], "bias": None, "activation": "swiglu"}),
         (TypeError, "formula's array is a ndarray", {"activation": wave(np.ones(N))}),
-        (TypeError, r"\.detach\(\)", {"activation": wave(bias.clone().requires_grad_())}),
         (ValueError, "wave's frequency has shape", {"activation": wave(bias[1:])}),
     ]
     for error, message, change in mistakes:

@@ -1,40 +1,21 @@
 """`fuselt.torch.mlp`: its values, autograd, the compiler, graphs and errors."""
 
-import weakref
-
 import numpy as np
 import pytest
 
 import fuselt
 from fuselt._dispatch.cache import forget_plans
-from pytorch.networks import DEPTH, WIDTHS, fuse_on_the_cpu, fused, network, plain, split
-from pytorch.tensors import Device, M, capturing, in_float64, wave
+from pytorch.networks import DEPTH, WIDTHS, check, fused, network, plain, split
+from pytorch.tensors import M, capturing, in_float64, only, wave, when_fused, with_no_kernels
 from support import bfloat16, each, float16, float32, float64
 from support.planning import preferring
 
-CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
-when_fused = pytest.mark.parametrize("device", ["numpy", CUDA], indirect=True)
-on_the_gpu = pytest.mark.parametrize("device", [CUDA], indirect=True)
-with_no_kernels = pytest.mark.parametrize("device", ["cpu", "numpy"], indirect=True)
 
-
-class NetworkDevice(Device):
-    """Allows for the roundings of every layer, forward and backward."""
-
-    def assert_close(self, tensor, exact, dtype=None):
-        super().assert_close(tensor, exact, dtype, layers=DEPTH)
-
-
-@pytest.fixture(params=["cpu", "numpy", CUDA])
-def device(request, torch, monkeypatch):
-    """The CPU, the GPU's routes on the CPU, and the GPU, where layers are fused if they can be."""
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    if request.param == "numpy":
-        fuse_on_the_cpu(torch, monkeypatch)
+@pytest.fixture(autouse=True)
+def fusing_wherever_possible():
     forget_plans()
     with preferring({"network": None}):
-        yield NetworkDevice(torch, "cuda" if request.param == "cuda" else "cpu")
+        yield
     forget_plans()
 
 
@@ -68,20 +49,20 @@ def test_values_and_gradients(torch, device, activation, output_activation, dtyp
     ours = fused(activation, output_activation)
     theirs = plain(device, activation, output_activation)
     operands = network(device, dtype=dtype, activation=activation)
-    y = device.check(ours, theirs, operands)
+    y = check(device, ours, theirs, operands)
     assert y.dtype == operands[0].dtype
     with torch.no_grad():
-        device.assert_close(ours(*operands), theirs(*map(in_float64, operands)))
+        device.assert_close(ours(*operands), theirs(*map(in_float64, operands)), layers=DEPTH)
 
 
 @each("rows", [(), (2, 10), (0,)])
 def test_leading_axes(device, mlp, rows):
-    device.check(mlp, plain(device, "silu"), network(device, rows))
+    check(device, mlp, plain(device, "silu"), network(device, rows))
 
 
 def test_one_layer_and_any_sequence(torch, device):
     x, weights, biases = split(network(device))
-    device.check(fused("relu"), plain(device, None), [x, weights[0], biases[0]])
+    check(device, fused("relu"), plain(device, None), [x, weights[0], biases[0]])
     parameters = torch.nn.ParameterList(weights)
     y = fuselt.torch.mlp(x, parameters, iter(biases), activation="silu")
     assert torch.equal(y, fused("silu")(x, *weights, *biases))
@@ -91,7 +72,7 @@ def test_one_layer_and_any_sequence(torch, device):
 def test_biases_may_be_absent(torch, device, mlp):
     operands = network(device)
     operands[-2] = None
-    device.check(mlp, plain(device, "silu"), operands)
+    check(device, mlp, plain(device, "silu"), operands)
     x, weights, _ = split(operands)
     y = fuselt.torch.mlp(x, weights, activation="silu")
     assert torch.equal(y, mlp(x, *weights, *[None] * DEPTH))
@@ -110,12 +91,12 @@ def test_each_formula_has_its_own_values(torch, device, compiled, is_compiled):
         hidden, last = (device.normal((width,), float32, seed) for width in WIDTHS[-2:])
         theirs = plain(device, function(0.5, hidden), function(2.0, last))
         operands = network(device, dtype=float32)
-        device.check(lambda *t, heights=(hidden, last): ours(*heights, *t), theirs, operands)
+        check(device, lambda *t, heights=(hidden, last): ours(*heights, *t), theirs, operands)
 
 
 @each("trained", [(0,), (2, 6), (3,)])
 def test_frozen_operands_get_no_gradient(device, mlp, trained):
-    device.check(mlp, plain(device, "silu"), frozen_but(network(device), trained))
+    check(device, mlp, plain(device, "silu"), frozen_but(network(device), trained))
 
 
 @when_fused
@@ -131,15 +112,6 @@ def test_only_the_needed_gradients_are_computed(device, mlp, monkeypatch):
     monkeypatch.setattr(_cuda, "run", recording)
     y.backward(device.normal(y.shape))
     assert [n for n, each in outputs.items() if each is not None] == ["dweights[1]", "dbiases[2]"]
-
-
-def test_a_frozen_first_layer_does_not_keep_its_input(device):
-    leaf, *parameters = frozen_but(network(device), (0, 2))
-    x = leaf + 1
-    y, kept = fused("silu")(x, *parameters), weakref.ref(x.untyped_storage())
-    del x
-    assert y.requires_grad
-    assert kept() is None
 
 
 @each("activation, dtype", [("silu", bfloat16), ("relu", float32), ("swiglu", bfloat16)])
@@ -170,10 +142,11 @@ def test_a_hook_may_store_saved_tensors_in_another_layout(torch, device):
         with torch.autograd.graph.saved_tensors_hooks(transposed, lambda tensor: tensor):
             return fused("silu")(*operands)
 
-    device.check(ours, plain(device, "silu"), network(device))
+    check(device, ours, plain(device, "silu"), network(device))
 
 
 @each("index", [0, 1, DEPTH])
+@when_fused
 def test_an_operand_that_was_changed_in_place_is_noticed(torch, device, mlp, index):
     operands = network(device)
     y = mlp(*operands)
@@ -186,13 +159,13 @@ def test_an_operand_that_was_changed_in_place_is_noticed(torch, device, mlp, ind
 def test_the_result_may_be_changed_in_place(device):
     ours, theirs = fused("tanh", "sigmoid"), plain(device, "tanh", "sigmoid")
     operands = network(device, dtype=float16)
-    device.check(lambda *t: ours(*t).mul_(2), lambda *t: 2 * theirs(*t), operands)
+    check(device, lambda *t: ours(*t).mul_(2), lambda *t: 2 * theirs(*t), operands)
 
 
 def test_gradients_with_no_memory_of_their_own(torch, device):
     operands = network(device)
     ours, theirs = fused("silu"), plain(device, "silu")
-    device.check(ours, theirs, operands, dy=device.normal(()).expand(M, WIDTHS[-1]))
+    check(device, ours, theirs, operands, dy=device.normal(()).expand(M, WIDTHS[-1]))
     gradients = torch.autograd.grad(ours(*operands).sgn().sum(), operands)
     assert all(map(torch.equal, gradients, map(torch.zeros_like, operands)))
 
@@ -205,47 +178,32 @@ def test_checkpointing(device, mlp):
         with FlopCounterMode(display=False):
             return checkpoint(mlp, *operands, use_reentrant=False)
 
-    device.check(first_under_a_mode, plain(device, "silu"), network(device))
+    check(device, first_under_a_mode, plain(device, "silu"), network(device))
 
 
 @each("is_compiled", [False, True])
+@only("cpu", "cuda")
 def test_autocast(torch, device, compiled, is_compiled):
     ours = compiled(fused("silu")) if is_compiled else fused("silu")
     ours, operands = torch.autocast(device.name, torch.bfloat16)(ours), network(device, M, float32)
-    y = device.check(ours, plain(device, "silu"), operands, dtype=torch.bfloat16)
+    y = check(device, ours, plain(device, "silu"), operands, dtype=torch.bfloat16)
     assert y.dtype == torch.bfloat16
-
-
-def test_a_second_derivative_is_refused(torch, device, mlp):
-    for trained in (range(2 * DEPTH + 1), (0,)):
-        x, *parameters = frozen_but(network(device), trained)
-        loss = mlp(x, *parameters).square().sum()
-        (dx,) = torch.autograd.grad(loss, x, create_graph=True)
-        with pytest.raises(fuselt.UnsupportedError, match="no second derivative"):
-            torch.autograd.grad(loss + dx.square().sum(), x)
-
-
-def test_transforms_and_forward_mode_are_refused(torch, device):
-    x, *parameters = network(device, requires_grad=False)
-    with pytest.raises(NotImplementedError, match="leading axes"):
-        torch.vmap(lambda x: fused("silu")(x, *parameters))(x)
-    forward_ad = torch.autograd.forward_ad
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        fused("silu")(x, *parameters[:-1], forward_ad.make_dual(parameters[-1], parameters[-1]))
 
 
 @each("activation", ["silu", "swiglu"])
 @when_fused
 def test_opcheck(torch, device, activation):
+    from fuselt.torch._options import text as options
+
     operands = network(device, (2, 10), activation=activation)
     forward, backward = torch.ops.fuselt.mlp.default, torch.ops.fuselt.mlp_backward.default
     others = [True] * len(operands), activation, [], [], "", [], []
-    outcomes = [torch.library.opcheck(forward, (operands, *others, True, ""))]
+    outcomes = [torch.library.opcheck(forward, (operands, *others, True, options))]
 
     frozen = [tensor.detach() for tensor in operands]
-    outcomes.append(torch.library.opcheck(forward, (frozen, *others, False, "")))
-    y, saved = forward(frozen, *others, True, "")
-    arguments = device.normal(y.shape), saved, frozen, *others, [True] * len(operands), ""
+    outcomes.append(torch.library.opcheck(forward, (frozen, *others, False, options)))
+    y, saved = forward(frozen, *others, True, options)
+    arguments = device.normal(y.shape), saved, frozen, *others, [True] * len(operands), options
     outcomes.append(torch.library.opcheck(backward, arguments))
     assert {outcome for each in outcomes for outcome in each.values()} == {"SUCCESS"}
 
@@ -253,17 +211,17 @@ def test_opcheck(torch, device, activation):
 def test_one_graph_serves_every_row_count(torch, device, compiled):
     ours, theirs = compiled(fused("silu"), dynamic=True), plain(device, "silu")
     for requires_grad in (True, False):
-        device.check(ours, theirs, network(device, M, requires_grad=requires_grad))
+        check(device, ours, theirs, network(device, M, requires_grad=requires_grad))
         with torch.compiler.set_stance("fail_on_recompile"):
             for rows in (M - 1, M + 3):
-                device.check(ours, theirs, network(device, rows, requires_grad=requires_grad))
+                check(device, ours, theirs, network(device, rows, requires_grad=requires_grad))
 
 
 @with_no_kernels
 def test_compiling_with_frozen_and_absent_operands(device, compiled):
     operands = frozen_but(network(device), (2, 6))
     operands[4] = None
-    device.check(compiled(fused("silu")), plain(device, "silu"), operands)
+    check(device, compiled(fused("silu")), plain(device, "silu"), operands)
 
 
 @when_fused
@@ -283,12 +241,12 @@ def test_a_compiled_module_is_one_operator(torch, device, compiled):
     (x, *parameters), targets = split(network(device)), []
     module = Module(*parameters)
     ours = compiled(module, recording)
-    device.check(lambda x, *_: ours(x), plain(device, "silu"), [x, *module.parameters()])
+    check(device, lambda x, *_: ours(x), plain(device, "silu"), [x, *module.parameters()])
     assert [target for target in targets if "fuselt" in target] == ["fuselt.mlp.default"]
 
     with torch.no_grad():
         exported = torch.export.export(module, (x.detach(),)).module()
-    device.check(lambda x, *_: exported(x), plain(device, "silu"), [x, *exported.parameters()])
+    check(device, lambda x, *_: exported(x), plain(device, "silu"), [x, *exported.parameters()])
 
 
 @pytest.mark.slow
@@ -298,7 +256,7 @@ def test_inductor(device, compiled):
         return lambda x, *others: 2 * function(2 * x, *others)
 
     ours = compiled(doubled(fused("silu")), "inductor")
-    device.check(ours, doubled(plain(device, "silu")), network(device, (2, 10)))
+    check(device, ours, doubled(plain(device, "silu")), network(device, (2, 10)))
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors is in prototype")
@@ -306,10 +264,10 @@ def test_a_nested_input(torch, device):
     x, *parameters = network(device, requires_grad=False)
     y = fused("silu")(torch.nested.as_nested_tensor([x[:3], x[3:]]), *parameters)
     exact = plain(device, "silu")(*map(in_float64, (x, *parameters)))
-    device.assert_close(torch.cat(y.unbind()), exact)
+    device.assert_close(torch.cat(y.unbind()), exact, layers=DEPTH)
 
 
-@on_the_gpu
+@only("cuda")
 def test_a_training_step_is_captured(torch, device):
     def train(operands):
         y = fused("silu")(*operands)
@@ -345,7 +303,6 @@ def test_explain(torch, device):
 def test_bad_input_is_named_with_the_remedy(torch, device):
     x, weights, biases = split(network(device, requires_grad=False))
     first, second, third = weights
-    trained = wave(biases[0].clone().requires_grad_())
     mistakes = [
         (TypeError, r"x is a ndarray.*fuselt\.mlp", {"x": np.ones(x.shape)}),
         (TypeError, "weights is a Tensor; pass a list", {"weights": first}),
@@ -360,7 +317,6 @@ def test_bad_input_is_named_with_the_remedy(torch, device):
         (ValueError, r"in layer 2, .*pass weight\.T", {"weights": [first, second, third.T]}),
         (ValueError, "in layer 0, bias has shape", {"biases": biases[::-1]}),
         (ValueError, "relu", {"output_activation": "rleu"}),
-        (TypeError, r"\.detach\(\)", {"activation": trained}),
     ]
     for error, message, change in mistakes:
         with pytest.raises(error, match=message):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import fuselt
-from pytorch.tensors import K, M, N, fused, only
+from pytorch.tensors import fused, only, when_fused
 from support import each, float32
 
 
@@ -58,6 +58,7 @@ def assert_all_used(passes, options, forward_passes):
         seen.clear()
 
 
+@when_fused
 def test_a_compiled_function_follows_the_options_of_each_call(device, compiled, passes, train):
     layer = partial(compiled(fused("gelu")), *device.layer())
     for changes in ({"sm_carveout": 2}, {}, {"tuning_cache": None}, {"sm_carveout": 2}):
@@ -65,7 +66,7 @@ def test_a_compiled_function_follows_the_options_of_each_call(device, compiled, 
 
 
 @pytest.mark.slow
-@only("cpu")
+@only("numpy")
 def test_inductor_s_cache_tells_options_apart(torch, device, compiled, passes, train):
     for sm_carveout in (2, 4):
         torch.compiler.reset()
@@ -73,7 +74,7 @@ def test_inductor_s_cache_tells_options_apart(torch, device, compiled, passes, t
         assert_all_used(passes, train(layer, sm_carveout=sm_carveout), 1)
 
 
-@only("cpu")
+@only("numpy")
 def test_equal_options_do_not_recompile(torch, device, compiled):
     layer = partial(compiled(fused("gelu")), *device.layer())
     with fuselt.options(sm_carveout=2):
@@ -84,6 +85,7 @@ def test_equal_options_do_not_recompile(torch, device, compiled):
 
 @each("use_reentrant", [False, True])
 @each("compiles", ["nothing", "the layer", "the checkpoint"])
+@when_fused
 def test_a_checkpoint_recomputes_with_them(
     device, compiled, passes, train, use_reentrant, compiles
 ):
@@ -101,7 +103,7 @@ def test_a_checkpoint_recomputes_with_them(
 @each("outer", [False, True])
 @each("inner", [False, True])
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@only("cpu")
+@only("numpy")
 def test_nested_checkpoints_recompute_with_them(device, passes, train, outer, inner):
     def block(*operands):
         return checkpointed(fused("gelu"), inner)(*operands).sin()
@@ -111,7 +113,7 @@ def test_nested_checkpoints_recompute_with_them(device, passes, train, outer, in
 
 
 @each("use_reentrant", [False, True])
-@only("cpu")
+@only("numpy")
 def test_a_block_inside_a_checkpoint_covers_only_its_own_calls(
     device, passes, train, use_reentrant
 ):
@@ -126,7 +128,7 @@ def test_a_block_inside_a_checkpoint_covers_only_its_own_calls(
 
 
 @each("use_reentrant", [False, True])
-@only("cpu")
+@only("numpy")
 def test_each_checkpoint_keeps_its_own_even_if_the_defaults_change(device, passes, use_reentrant):
     layer, original = checkpointed(fused("gelu"), use_reentrant), fuselt.get_options().sm_carveout
     operands, losses = device.layer(), []
@@ -141,7 +143,7 @@ def test_each_checkpoint_keeps_its_own_even_if_the_defaults_change(device, passe
     assert [options.sm_carveout for options in passes["forward"]] == [2, 4, 2, 4]
 
 
-@only("cpu")
+@only("numpy")
 def test_a_call_under_a_mode_keeps_them(device, passes, train):
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -150,15 +152,6 @@ def test_a_call_under_a_mode_keeps_them(device, passes, train):
             return fused("gelu")(*device.layer())
 
     assert_all_used(passes, train(counted, sm_carveout=2), 1)
-
-
-@each("strict", [False, True])
-@only("cpu")
-def test_an_exported_graph_uses_those_in_force_when_it_runs(torch, device, passes, train, strict):
-    module, x = fuselt.torch.Linear(K, N, activation="gelu"), device.normal((M, K), float32)
-    with fuselt.options(sm_carveout=4):
-        exported = torch.export.export(module, (x,), strict=strict).module()
-    assert_all_used(passes, train(partial(exported, x), sm_carveout=2), 1)
 
 
 @pytest.fixture(params=["allow_tf32", "fp32_precision", "set_float32_matmul_precision"])

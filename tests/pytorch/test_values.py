@@ -7,13 +7,21 @@ import pytest
 
 import fuselt
 from fuselt._operations.host import _NumpyMath
-from fuselt._problem.tracing.functions import FUNCTIONS
-from pytorch.tensors import K, M, N, case, fused, in_float64, only, wave
+from fuselt._problem.tracing.functions import FUNCTIONS, UFUNCS
+from pytorch.tensors import (
+    K,
+    M,
+    N,
+    case,
+    fused,
+    in_float64,
+    only,
+    wave,
+    with_no_kernels,
+)
 from support import ACTIVATIONS, HALF, REAL, each, float16, float32, float64, result_shape
 
 BUILT_IN = [None, *ACTIVATIONS, ("leaky_relu", 0.2)]
-# These apply quantisation's scales and pack saved values, and plain PyTorch does neither.
-NOT_IN_ACTIVATIONS = ("times_both", "compress_range", "expand_range")
 
 
 def activations_and_types():
@@ -63,9 +71,9 @@ def test_a_gated_formula(device):
 
 
 @each("dtype", [float32, float64])
-@each("name", [name for name in FUNCTIONS if name not in NOT_IN_ACTIVATIONS])
+@each("name", [*UFUNCS, "where", "unfused_add"])
 def test_each_function_of_a_formula_is_the_host_s(torch, name, dtype):
-    from fuselt.torch._plain import _TorchMath
+    from fuselt.torch._formulas import _TorchMath
 
     numbers = np.array([-np.inf, -8, -2.5, -1, -0.5, -0.0, 0, 0.3, 1, 1.5, 2, 9, np.inf, np.nan])
     count, conditions = FUNCTIONS[name].cuda.count("{}"), FUNCTIONS[name].condition_terms
@@ -73,12 +81,10 @@ def test_each_function_of_a_formula_is_the_host_s(torch, name, dtype):
     terms = [term.ravel() for term in np.meshgrid(*axes)]
     with np.errstate(all="ignore"):
         expected = _NumpyMath(dtype, dtype).apply(name, *terms)
-    math = _TorchMath(getattr(torch, dtype.name), torch.device("cpu"))
+    math = _TorchMath(torch.empty(0, dtype=getattr(torch, dtype.name)))
     got = math.apply(name, *map(torch.from_numpy, terms)).numpy()
     assert got.dtype == expected.dtype
-    # The tail's relative error is that of its argument, times the argument's square.
-    ulps = 2 * 9**2 if name == "normal_tail" else 4
-    np.testing.assert_allclose(got, expected, rtol=ulps * np.finfo(dtype).eps)
+    np.testing.assert_allclose(got, expected, rtol=4 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +132,7 @@ def test_any_number_of_leading_axes_and_of_rows(device):
 
 @each("activation", [None, "relu", "swiglu"])
 @each("size", [(0, K, N), (M, 0, N), (M, K, 0), (3, 7, 10)])
-@only("cpu")
+@with_no_kernels
 def test_empty_and_odd_sizes(torch, device, size, activation):
     operands = device.layer(*size)
     y = fused(activation)(*operands)
@@ -155,6 +161,7 @@ def test_any_of_the_operands_may_be_frozen(device):
         device.check_layer("gelu", [tensor.requires_grad_(need) for tensor, need in operands])
 
 
+@only("cpu", "cuda")
 def test_autocast_converts_as_for_pytorch_s_own_layer(torch, device):
     operands = [*device.layer(dtype=float32), device.normal((M, N), float32, requires_grad=True)]
     ours = torch.autocast(device.name, torch.bfloat16)(fused("gelu"))
@@ -164,7 +171,7 @@ def test_autocast_converts_as_for_pytorch_s_own_layer(torch, device):
     assert device.check(ours, theirs, device.layer(dtype=float64)).dtype == torch.float64
 
 
-@only("cpu")
+@only("numpy")
 def test_autocast_leaves_the_backward_pass_in_the_forward_pass_s_type(torch, device):
     with torch.autocast("cpu", torch.bfloat16):
         ours = torch.autocast("cpu", enabled=False)(fused("gelu"))

@@ -36,11 +36,12 @@ class Explanation:
     ----------
     backend : str
         The backend that computes the GEMM: "hopper", "cublaslt", "gemm", "skinny", "direct",
-        "network", "reference" or "host".
+        "network", "reference" or "host". It is "pytorch" where `fuselt.torch` runs PyTorch's own
+        operations in place of fuselt's kernels.
     fused : bool
         Whether the whole call takes at most one kernel launch, or one cuBLASLt or cuBLAS call.
     compute_type : lt.ComputeType or None
-        The precision in which the GEMM multiplies and accumulates; None on the host.
+        The precision in which the GEMM multiplies and accumulates; None on the host or in PyTorch.
     alignment : int or None
         The common alignment in bytes, up to 16, of the matrices passed to cuBLASLt or cuBLAS; None
         if neither is called.
@@ -65,7 +66,10 @@ class Explanation:
         return "\n  ".join(self._lines)
 
 
-def _explanation(plan: Plan | None) -> Explanation:
+def _explanation(plan: Plan | str | None) -> Explanation:
+    """Describe a plan. In its place, fuselt.torch may give the reason why it runs plain PyTorch."""
+    if isinstance(plan, str):
+        return Explanation("pytorch", False, _lines=(f"pytorch: {plan}",))
     if plan is None:
         return Explanation("host", False, _lines=("host: no operand is on a GPU",))
     count = len(plan.steps)

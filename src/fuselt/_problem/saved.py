@@ -24,6 +24,11 @@ def _is_compressed(activation: Activation, result: DType) -> bool:
     return result == FLOAT16 and (activation.needs_exact_sums or activation.gated)
 
 
+def saves_pre_activation(activation: Activation, result: DType) -> bool:
+    """Return True if what is saved is `z` itself, or its sign if the gradient needs no more."""
+    return not (_saves_derivative(activation, result) or _is_compressed(activation, result))
+
+
 def saving_instructions(activation: Activation, result: DType) -> float:
     """Return roughly how many instructions `values_to_save` takes for each element."""
     return activation.derivative_instructions if _saves_derivative(activation, result) else 0

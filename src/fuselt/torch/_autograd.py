@@ -1,51 +1,53 @@
 """The layer and the network as autograd functions, for eager training.
 
-This has much less host overhead than the custom operators of _operators.py.
+This has much less host overhead than the custom operators of _operators.py. Each backward pass runs
+with the options of its forward pass, or as plain PyTorch if fuselt's kernels cannot do it.
 """
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fuselt._api.bindings import Binding
-from fuselt._api.formulas import ActivationArgument
+from fuselt._problem.saved import saves_pre_activation
 from fuselt._settings import Settings
-from fuselt.torch import _layer, _network, _network_operators, _operators
+from fuselt.torch import _cuda, _layer, _network, _plain, _routing, _second_order
 
 
-def _stand_in(x: Tensor, weight: Tensor) -> Tensor | None:
-    """Return a placeholder to save instead of `x`, if the weight that multiplies `x` is frozen.
-
-    Only the weight's gradient reads the values of `x`. So with a frozen weight, a placeholder of
-    the same shape with zero strides is saved, and `x` can be freed. The placeholder must be an
-    output so that it stays connected to `x` in the autograd graph, and a second derivative with
-    respect to `x` still raises an error.
-    """
-    return None if weight.requires_grad else x.new_empty_strided(x.shape, (0,) * x.ndim)
+def _is_plain(ctx: Any, dy: Tensor) -> bool:
+    """Return True if the backward pass must run as plain PyTorch."""
+    if torch.is_grad_enabled() and ctx.history is not None:
+        _second_order.record(ctx.history, ctx.settings)
+        ctx.history = None  # a Hessian passes through one call many times
+    # A subclass or a ZeroTensor may have no memory until PyTorch's dispatcher has handled it.
+    return _routing.needs_plain_backward(dy) or type(dy) is not Tensor or dy._is_zerotensor()
 
 
-def _needs_operator(dy: Tensor) -> bool:
-    """Validate `dy`, and return True if the backward pass must go through a custom operator.
-
-    A tensor subclass or a ZeroTensor may have no memory to read until PyTorch's dispatcher has
-    handled it.
-    """
-    if forward_ad._current_level >= 0:
-        _layer.refuse_tangents(dy)
-    return type(dy) is not Tensor or dy._is_zerotensor()
+def _zeros_with_derivative(tensor: Tensor) -> Tensor:
+    """Return zeros that autograd takes for a copy of `tensor`."""
+    zeros = tensor.clone()
+    zeros.detach().zero_()
+    return zeros
 
 
-def _run(backward: Callable[..., _layer.Gradients], *arguments: Any) -> _layer.Gradients:
-    """Run a backward pass, inside `_Gradients` if autograd is recording."""
-    record: Callable[..., _layer.Gradients] = _Gradients.apply
-    return record(backward, *arguments) if torch.is_grad_enabled() else backward(*arguments)
+def _plain_layer_without_x(
+    binding: Binding, saved: Tensor | None, stand_in: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Rebuild a layer with a frozen weight, as its saved pre-activation plus a layer of zeros."""
+    dtype = torch.promote_types(stand_in.dtype, weight.dtype)
+    bias = None if bias is None else _zeros_with_derivative(bias)
+    z = _plain.pre_activation(_zeros_with_derivative(stand_in), weight, bias, dtype)
+    if saved is not None and binding.activation.sign_suffices:  # 1 or 0 serves as well as the value
+        bits = saved.unsqueeze(-1) >> torch.arange(8, dtype=saved.dtype, device=saved.device) & 1
+        saved = bits.flatten(-2)[..., : len(weight)]
+    return _plain.activated(binding, z if saved is None else z + saved, dtype)
 
 
 class Layer(torch.autograd.Function):
-    """The fused layer. Its backward pass runs with the same options as its forward pass."""
+    """The fused layer."""
 
     @staticmethod
     def forward(
@@ -54,86 +56,82 @@ class Layer(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         residual: Tensor | None,
-        activation: ActivationArgument,
         binding: Binding,
         settings: Settings,
+        history: dict[str, Any],
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the result and, if the weight is frozen, a placeholder for `x`."""
-        ctx.settings, ctx.activation, ctx.binding = settings, activation, binding
-        y, saved = _layer.forward(settings, binding, x, weight, bias, residual, saves=True)
-        stand_in = _stand_in(x, weight)
-        x = x if stand_in is None else stand_in
+        """Return the result, and a stand-in for `x` if that need not be kept.
+
+        With a frozen weight no derivative reads `x`, so a stand-in with zero strides is saved, and
+        `x` can be freed. The stand-in is an output, through which a second derivative reaches `x`.
+        """
+        ctx.settings, ctx.binding, ctx.history = settings, binding, history
+        outputs = _layer.forward(settings, binding, x, weight, bias, residual, saves=True)
+        y, stand_in = outputs["out"], None
+        ctx.keeps_x = weight.requires_grad or not saves_pre_activation(
+            binding.activation, _cuda.numpy_type(y.dtype)
+        )
+        if not ctx.keeps_x:
+            x = stand_in = x.new_empty_strided(x.shape, (0,) * x.ndim)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(saved, x, weight, bias, *binding.arrays)
+        # The formula's arrays are saved only so that autograd notices a change in place.
+        ctx.save_for_backward(outputs.get("saved"), x, weight, bias, *binding.arrays)
         return y, stand_in
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None, dx: Tensor | None) -> tuple[Tensor | None, ...]:
         """Return the gradients. Autograd sums the gradient of a broadcast residual to its shape."""
+        needs = ctx.needs_input_grad
         if dy is None:
-            return (None,) * 7
-        # `saved_tensors` also has the activation formula's arrays, but only so that autograd raises
-        # an error if they were modified in place.
-        operands: Any = (ctx.needs_input_grad[:3], dy, *ctx.saved_tensors[:4])
-        if _needs_operator(dy):
-            gradients = _operators.backward(ctx.settings, ctx.activation, *operands)
+            return dx, *(None,) * 6
+        saved, *operands = ctx.saved_tensors[:4]
+        if not _is_plain(ctx, dy):
+            gradients = _layer.backward(ctx.settings, ctx.binding, needs[:3], dy, saved, *operands)
+        elif ctx.keeps_x:
+            gradients = _plain.gradients(
+                partial(_plain.layer, ctx.binding), needs[:3], dy, *operands
+            )
         else:
-            gradients = _run(_layer.backward, ctx.settings, ctx.binding, *operands)
-        return (*gradients, dy if ctx.needs_input_grad[3] else None, None, None, None)
+            layer = partial(_plain_layer_without_x, ctx.binding, saved)
+            gradients = _plain.gradients(layer, needs[:3], dy, *operands)
+        if gradients[0] is not None:
+            dx = gradients[0] if dx is None else gradients[0] + dx
+        return dx, *gradients[1:], dy if needs[3] else None, None, None, None
 
 
 class Network(torch.autograd.Function):
-    """Several layers on a GPU. _network.py has the order of the operands."""
+    """Several layers. _network.py has the order of the operands."""
 
     @staticmethod
     def forward(
-        ctx: Any, settings: Settings, network: _network.Network, *operands: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        """Return the result and, if the first weight is frozen, a placeholder for `x`."""
-        ctx.settings, ctx.network = settings, network
+        ctx: Any,
+        settings: Settings,
+        network: _network.Network,
+        history: dict[str, Any],
+        *operands: Any,
+    ) -> Tensor:
+        """Return the result."""
+        ctx.settings, ctx.network, ctx.history = settings, network, history
         outputs = _network.forward(settings, network, operands, saves=True)
-        stand_in = _stand_in(*operands[:2])
-        x = operands[0] if stand_in is None else stand_in
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(outputs["saved"], x, *operands[1:], *network.arrays)
-        return outputs["out"], stand_in
+        ctx.save_for_backward(outputs["saved"], *operands, *network.arrays)
+        y: Tensor = outputs["out"]
+        return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
         """Return the gradients."""
-        needs = ctx.needs_input_grad[2:]
+        needs, network = ctx.needs_input_grad[3:], ctx.network
         if dy is None:
-            return (None,) * (2 + len(needs))
-        arguments: Any = (
-            ctx.settings,
-            ctx.network,
-            needs,
-            dy,
-            *ctx.saved_tensors[: 1 + len(needs)],
-        )
-        if _needs_operator(dy):
-            return (None, None, *_network_operators.backward(*arguments))
-        return (None, None, *_run(_network.backward, *arguments))
+            return (None,) * (3 + len(needs))
+        saved, *operands = ctx.saved_tensors[: 1 + len(needs)]
+        if _is_plain(ctx, dy):
+            layers = partial(_plain.network, network.bindings)
+            return None, None, None, *_plain.gradients(layers, needs, dy, *operands)
+        gradients = _network.backward(ctx.settings, network, needs, dy, saved, *operands)
+        return None, None, None, *gradients
 
 
-# `apply` without its Python wrapper. The wrapper is needed only for torch.func's transforms, which
-# _routing.py rejects.
-_Apply = Callable[..., tuple[Tensor, Tensor | None]]
-apply_layer: _Apply = super(torch.autograd.Function, Layer).apply
-apply_network: _Apply = super(torch.autograd.Function, Network).apply
-
-
-class _Gradients(torch.autograd.Function):
-    """The backward pass under `create_graph=True`.
-
-    Differentiating its results raises an error. Otherwise autograd would silently treat the
-    gradients as constants.
-    """
-
-    @staticmethod
-    def forward(_: Any, backward: Callable[..., _layer.Gradients], *arguments: Any) -> Any:
-        return backward(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> NoReturn:
-        _layer.refuse_second_derivative()
+# `apply` without its Python wrapper, which only torch.func's transforms need. They never come here.
+apply_layer: Callable[..., tuple[Tensor, Any]] = super(torch.autograd.Function, Layer).apply
+apply_network: Callable[..., Tensor] = super(torch.autograd.Function, Network).apply

@@ -9,7 +9,16 @@ from fuselt._api.bindings import binding_of
 from fuselt._api.formulas import ActivationArgument
 from fuselt._operations.checks import require_broadcast
 from fuselt._settings import current_settings
-from fuselt.torch import _autograd, _cuda, _layer, _operators, _options, _recipes, _routing
+from fuselt.torch import (
+    _autograd,
+    _layer,
+    _operators,
+    _options,
+    _plain,
+    _recipes,
+    _routing,
+    _second_order,
+)
 
 _NAMES = ("x", "weight", "bias", "residual")
 
@@ -25,8 +34,8 @@ def linear(
     """Compute ``activation(x @ weight.T + bias) + residual``, in one launch where possible.
 
     The call uses PyTorch's current stream and allocator, and fuselt's options. TF32 is allowed if
-    either fuselt's option or PyTorch's TF32 switch allows it. CPU tensors are computed with
-    ordinary PyTorch operations. Only first derivatives are supported.
+    either fuselt's option or PyTorch's TF32 switch allows it. Whatever fuselt's kernels cannot do,
+    such as a second derivative or a call on the CPU, runs as ordinary PyTorch operations.
 
     Parameters
     ----------
@@ -34,31 +43,39 @@ def linear(
     weight : Tensor, shape (N, K)
     bias : Tensor, shape (N,), optional
     activation : str, tuple or formula, optional
-        As for `fuselt.linear`. A formula's arrays are tensors, and get no gradient.
+        As for `fuselt.linear`. A formula's arrays are tensors.
     residual : Tensor, optional
         Added after the activation. It broadcasts to the result, and types promote as for `+`.
     """
     is_compiling = torch.compiler.is_compiling()
     binding = None if is_compiling else binding_of(activation)  # torch.compile cannot trace Cython
     arrays = _recipes.arrays_of(activation) if binding is None else binding.arrays
-    is_plain, needs_graph = _routing.inspect(
+    why_plain, needs_graph = _routing.inspect(
         "linear", _NAMES, (x, weight), (bias, residual), arrays
     )
-    if x.is_nested and is_plain:  # nn.TransformerEncoder nests its input if given a padding mask
+    if why_plain in (_routing.TRACED, _routing.SUBCLASS) or (why_plain and binding is None):
+        return _plain.traced_layer(activation, x, weight, bias, residual)
+    if x.is_nested:  # nn.TransformerEncoder nests its input if given a padding mask
         y = _nested_linear(x, weight, bias, activation)
         return y if residual is None else y + residual
+    history = _second_order.count_call(weight) if needs_graph and binding else None
+    if why_plain and binding:
+        _layer.check(binding, x, weight, bias, residual)
+        return _plain.writable(_plain.layer(binding, x, weight, bias, residual))
     x, weight, bias = _routing.autocast((x, weight, bias))
-    if residual is not None and residual.dtype != x.dtype:
-        y = linear(x, weight, bias, activation=activation)
-        require_broadcast({"residual": residual}, "residual", y.shape)
-        return y + residual
-    if binding is None or _routing.needs_operator(is_plain):
-        saves = _routing.operator_saves(needs_graph)
-        return _operators.linear(x, weight, bias, residual, activation, saves)
-    settings = _options.for_forward()
-    if needs_graph:
-        return _autograd.apply_layer(x, weight, bias, residual, activation, binding, settings)[0]
-    return _layer.forward(settings, binding, x, weight, bias, residual, saves=False)[0]
+    fused = residual if residual is None or residual.dtype == x.dtype else None
+    if binding is None or _routing.is_under_a_mode():
+        y = _operators.linear(x, weight, bias, fused, activation, needs_graph)
+    elif needs_graph:
+        settings = _options.for_forward()
+        y = _autograd.apply_layer(x, weight, bias, fused, binding, settings, history)[0]
+    else:
+        settings = _options.for_forward()
+        y = _layer.forward(settings, binding, x, weight, bias, fused, saves=False)["out"]
+    if residual is None or residual is fused:
+        return y
+    require_broadcast({"residual": residual}, "residual", y.shape)
+    return y + residual
 
 
 def _nested_linear(
@@ -83,19 +100,19 @@ def plan_linear(
     activation: ActivationArgument = None,
     residual: Tensor | None = None,
 ) -> Any:
-    """Return the plan of the forward pass, for `explain`."""
+    """Return the plan of the forward pass, or why it runs as plain PyTorch, for `explain`."""
     binding = binding_of(activation)
-    _, saves = _routing.inspect("linear", _NAMES, (x, weight), (bias, residual), binding.arrays)
+    why_plain, saves = _routing.inspect(
+        "linear", _NAMES, (x, weight), (bias, residual), binding.arrays
+    )
+    if why_plain:
+        if why_plain != _routing.SUBCLASS:
+            _layer.check(binding, x, weight, bias, residual)
+        return None if why_plain == _routing.NOT_ON_A_GPU else why_plain
     x, weight, bias = _routing.autocast((x, weight, bias))
-    fused = residual if residual is not None and residual.dtype == x.dtype else None
-    values = _layer.values_of(binding, x, weight, bias, fused)
-    _layer.check_tensors(values)
-    dispatcher = _cuda.forward_dispatcher(binding, saves=saves)
-    if x.is_cuda:
-        settings = _options.with_tf32_switch(current_settings(), (x.dtype, weight.dtype))
-        return _cuda.run(dispatcher, settings, values, explains=True)
-    _layer.check_as_on_gpu(dispatcher, values)
-    return None
+    fused = residual if residual is None or residual.dtype == x.dtype else None
+    settings = current_settings()
+    return _layer.forward(settings, binding, x, weight, bias, fused, saves=saves, explains=True)
 
 
 linear._plan = plan_linear  # type: ignore[attr-defined]

@@ -9,7 +9,16 @@ from torch import Tensor
 from fuselt._api.formulas import ActivationArgument
 from fuselt._api.networks import checked_layers
 from fuselt._settings import current_settings
-from fuselt.torch import _autograd, _network, _network_operators, _options, _recipes, _routing
+from fuselt.torch import (
+    _autograd,
+    _network,
+    _network_operators,
+    _options,
+    _plain,
+    _recipes,
+    _routing,
+    _second_order,
+)
 from fuselt.torch._functional import linear
 
 
@@ -24,8 +33,7 @@ def mlp(
     """Run `x` through several layers, in one launch if they are narrow.
 
     The result is that of one `fuselt.torch.linear` call for each layer, within rounding, and the
-    call treats streams, options and TF32 as that function does. Only first derivatives are
-    supported.
+    call treats streams, options, TF32 and second derivatives as that function does.
 
     Parameters
     ----------
@@ -34,70 +42,61 @@ def mlp(
         Each K is the width of the output before it.
     biases : sequence of Tensors or None, optional
     activation : str, tuple or formula, optional
-        Follows every layer but the last. A formula's arrays are tensors, and get no gradient.
+        Follows every layer but the last. A formula's arrays are tensors.
     output_activation : str, tuple or formula, optional
         Follows the last layer.
     """
+    activations = activation, output_activation
     if torch.compiler.is_compiling():
-        return _traced_mlp(x, weights, biases, (activation, output_activation))
-    network, operands, is_plain, needs_graph = _prepared(
-        x, weights, biases, activation, output_activation
-    )
-    if _routing.needs_operator(is_plain) or x.is_nested:
-        return _by_operators(operands, network.activations, needs_graph)
-    if not _is_fused(x):
+        return _compiled_mlp(x, weights, biases, activations)
+    network, operands, why_plain, needs_graph = _inspected(x, weights, biases, activations)
+    if why_plain in (_routing.TRACED, _routing.SUBCLASS):
+        return _plain.network(activations, *operands, layer=_plain.traced_layer)
+    if x.is_nested:
+        return _plain.network(activations, *operands, layer=_one_layer)
+    history = _second_order.count_call(operands[1]) if needs_graph else None
+    if why_plain:
         _network.check(network, operands)
-        return _by_layers(operands, network.activations)
+        return _plain.writable(_plain.network(network.bindings, *operands))
+    operands = _routing.autocast(operands)
+    if _routing.is_under_a_mode():
+        return _network_operators.mlp(operands, activations, needs_graph)
     settings = _options.for_forward()
     if needs_graph:
-        return _autograd.apply_network(settings, network, *operands)[0]
+        return _autograd.apply_network(settings, network, history, *operands)
     y: Tensor = _network.forward(settings, network, operands, saves=False)["out"]
     return y
 
 
-def _is_fused(x: Tensor) -> bool:
-    """Return True if the whole network is one call, and False if each layer is a call."""
-    return x.is_cuda
-
-
-def _prepared(
-    x: Tensor, weights: Any, biases: Any, activation: Any, output_activation: Any
-) -> tuple[_network.Network, tuple[Any, ...], bool, bool]:
-    """Return the network, its operands after autocast, and the flags of `_routing.inspect`."""
+def _inspected(
+    x: Tensor, weights: Any, biases: Any, activations: tuple[Any, Any]
+) -> tuple[_network.Network, tuple[Any, ...], str | None, bool]:
+    """Return the network, its operands, and what `_routing.inspect` returns."""
     weights, biases = checked_layers(x, weights, biases)
-    network = _network.network_of(len(weights), activation, output_activation)
-    matrices = (x, *weights)
-    is_plain, needs_graph = _routing.inspect("mlp", network.names, matrices, biases, network.arrays)
-    return network, _routing.autocast(matrices + biases), is_plain, needs_graph
+    network, matrices = _network.network_of(len(weights), *activations), (x, *weights)
+    why_plain, needs_graph = _routing.inspect(
+        "mlp", network.names, matrices, biases, network.arrays
+    )
+    return network, matrices + biases, why_plain, needs_graph
 
 
-def _traced_mlp(x: Tensor, weights: Any, biases: Any, activations: tuple[Any, Any]) -> Tensor:
-    """Run `mlp` without the Cython and the caches of `_prepared`, which cannot be traced."""
+def _compiled_mlp(x: Tensor, weights: Any, biases: Any, activations: tuple[Any, Any]) -> Tensor:
+    """Run `mlp` without the Cython and the caches of `_inspected`, which cannot be traced."""
     weights = tuple(weights)
     biases = (None,) * len(weights) if biases is None else tuple(biases)
     if not weights or len(biases) != len(weights):
         checked_layers(x, weights, biases)  # for its error
     names = ["x"] + ["a weight"] * len(weights) + ["a bias"] * len(biases)
     arrays = _recipes.arrays_of(activations[0]) + _recipes.arrays_of(activations[1])
-    _, needs_graph = _routing.inspect("mlp", names, (x, *weights), biases, arrays)
-    return _by_operators(_routing.autocast((x, *weights, *biases)), activations, needs_graph)
+    why_plain, needs_graph = _routing.inspect("mlp", names, (x, *weights), biases, arrays)
+    if why_plain:
+        return _plain.network(activations, x, *weights, *biases, layer=_plain.traced_layer)
+    operands = _routing.autocast((x, *weights, *biases))
+    return _network_operators.mlp(operands, activations, needs_graph)
 
 
-def _by_operators(
-    operands: tuple[Any, ...], activations: tuple[Any, Any], needs_graph: bool
-) -> Tensor:
-    if operands[0].is_nested or not _is_fused(operands[0]):
-        return _by_layers(operands, activations)
-    return _network_operators.mlp(operands, activations, _routing.operator_saves(needs_graph))
-
-
-def _by_layers(operands: tuple[Any, ...], activations: tuple[Any, Any]) -> Tensor:
-    y: Tensor = operands[0]
-    depth = len(operands) // 2
-    for layer in range(1, depth + 1):
-        activation = activations[1] if layer == depth else activations[0]
-        y = linear(y, operands[layer], operands[depth + layer], activation=activation)
-    return y
+def _one_layer(activation: ActivationArgument, *operands: Any) -> Tensor:
+    return linear(*operands, activation=activation)
 
 
 def plan_mlp(
@@ -108,12 +107,15 @@ def plan_mlp(
     activation: ActivationArgument = None,
     output_activation: ActivationArgument = None,
 ) -> Any:
-    """Return the plan of the forward pass, for `explain`."""
-    network, operands, _, saves = _prepared(x, weights, biases, activation, output_activation)
-    if _is_fused(x):
-        return _network.forward(current_settings(), network, operands, saves=saves, explains=True)
-    _network.check(network, operands)
-    return None
+    """Return the plan of the forward pass, or why it runs as plain PyTorch, for `explain`."""
+    activations = activation, output_activation
+    network, operands, why_plain, saves = _inspected(x, weights, biases, activations)
+    if why_plain:
+        if why_plain != _routing.SUBCLASS:
+            _network.check(network, operands)
+        return None if why_plain == _routing.NOT_ON_A_GPU else why_plain
+    operands = _routing.autocast(operands)
+    return _network.forward(current_settings(), network, operands, saves=saves, explains=True)
 
 
 mlp._plan = plan_mlp  # type: ignore[attr-defined]

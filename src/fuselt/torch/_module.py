@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn import Parameter
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import fuse_linear_bn_eval
@@ -19,6 +20,7 @@ from fuselt.torch._functional import linear, plan_linear
 # PyTorch numbers hooks from 0 in each process, so an ID that it assigned could clash with another
 # hook's after unpickling.
 _HOOK_ID = -1
+_PARALLEL_STYLES = "torch.distributed.tensor.parallel.style"
 
 
 def _require_call(_module: Any, _inputs: Any) -> None:
@@ -143,6 +145,20 @@ class Linear(torch.nn.Module):
             )
         super().__setattr__(name, value)
 
+    @property
+    def __class__(self) -> type:
+        """This class, but `torch.nn.Linear` to `ColwiseParallel` and `RowwiseParallel`.
+
+        They take no other class. They shard the parameters and still call the layer, so its
+        activation is kept.
+        """
+        is_sharding = sys._getframe(1).f_globals.get("__name__") == _PARALLEL_STYLES
+        return torch.nn.Linear if is_sharding else type(self)
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:  # parametrizations and FSDP assign a subclass
+        vars(object)["__class__"].__set__(self, cls)
+
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         # Leave out our hook, so that torch.load(weights_only=True) needs only this class as a safe
@@ -197,8 +213,9 @@ class Linear(torch.nn.Module):
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:  # noqa: A002
         """Compute ``activation(input @ weight.T + bias) + residual``."""
-        # Bypassing Module.__getattr__ saves as much of the host's time as the pre-hook costs.
-        parameters = self._parameters
+        # Bypassing Module.__getattr__ saves as much of the host's time as the pre-hook costs. FX
+        # finds the parameters through that method.
+        parameters = {} if is_fx_symbolic_tracing() else self._parameters
         weight: Any = parameters["weight"] if "weight" in parameters else self.weight  # noqa: SIM401
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         activation = self.activation if self._tensor_names else self._activation

@@ -1,4 +1,4 @@
-"""A network's forward and backward passes on real tensors on a GPU, without autograd.
+"""A network's fused forward and backward passes on a GPU, without autograd.
 
 A network's `operands` are one flat sequence: `x`, each layer's weight, and then each layer's bias
 or None. The flags that say which gradients are needed, and the gradients, have the same order.
@@ -19,7 +19,7 @@ from fuselt._dispatch.dispatcher import Dispatcher, dispatcher_for
 from fuselt._operations.network import Mlp, numbered
 from fuselt._operations.network_training import MlpBackward, MlpForward
 from fuselt._settings import Settings
-from fuselt.torch import _cuda, _layer, _options
+from fuselt.torch import _checks, _cuda, _layer, _options
 
 _FLOATING = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _dtype_of = attrgetter("dtype")
@@ -34,14 +34,14 @@ def operand_names(depth: int) -> tuple[str, ...]:
 class Network:
     """Everything about a call but its operands: the depth, the activations and their values."""
 
-    __slots__ = ("activations", "arrays", "depth", "fields", "inference", "names", "parameters")
+    __slots__ = ("arrays", "bindings", "depth", "fields", "inference", "names", "parameters")
 
     def __init__(
         self, depth: int, activation: ActivationArgument, output_activation: ActivationArgument
     ) -> None:
         hidden, last = binding_of(activation), binding_of(output_activation)
         self.depth, self.names = depth, operand_names(depth)
-        self.activations, self.arrays = (activation, output_activation), hidden.arrays + last.arrays
+        self.bindings, self.arrays = (hidden, last), hidden.arrays + last.arrays
         self.fields = depth, hidden.activation, last.activation  # of a `NetworkOperation`
         self.parameters = values_of(None, (), hidden, last)
         self.inference = dispatcher_for(Mlp, *self.fields, None)
@@ -74,16 +74,14 @@ def _checked_dtypes(matrices: Sequence[Tensor]) -> set[torch.dtype]:
     dtypes = set(map(_dtype_of, matrices))
     if not dtypes <= _FLOATING:
         for weight in matrices[1:]:
-            _layer.require_floating(matrices[0], weight)
+            _checks.require_floating(matrices[0], weight)
     return dtypes
 
 
 def check(network: Network, operands: Sequence[Any]) -> None:
-    """Apply the GPU path's checks to tensors that are not on a GPU."""
+    """Raise the errors of `forward`, for a call that runs as plain PyTorch."""
     _checked_dtypes(operands[: network.depth + 1])
-    values = network.values_of(operands)
-    _layer.check_tensors(values)
-    _layer.check_as_on_gpu(network.inference, values)
+    _checks.check_operation(network.inference.operation, network.values_of(operands))
 
 
 def forward(

@@ -5,24 +5,21 @@ present as `tensors`, and a flag for each operand as `present`. _network.py has 
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from fuselt._settings import Settings
-from fuselt.torch import _cuda, _layer, _network, _operators, _options, _recipes
+from fuselt.torch import _checks, _cuda, _network, _operators, _options, _plain, _recipes, _routing
 
-
-def _packed(operands: Sequence[Any], activations: tuple[Any, Any]) -> tuple[Any, ...]:
-    """Return the arguments that both operators take, from `tensors` to `output_arrays`."""
-    return (
-        [each for each in operands if each is not None],
-        [each is not None for each in operands],
-        *_recipes.encoded(activations[0]),
-        *_recipes.encoded(activations[1]),
-    )
+# The arguments that both operators take: the operands, and the two activations.
+_NETWORK = (
+    "Tensor[] tensors, bool[] present, str recipe, float[] numbers, Tensor[] arrays, "
+    "str output_recipe, float[] output_numbers, Tensor[] output_arrays"
+)
 
 
 def _spread(values: Iterable[Any], flags: Sequence[bool], absent: Any = None) -> tuple[Any, ...]:
@@ -31,60 +28,42 @@ def _spread(values: Iterable[Any], flags: Sequence[bool], absent: Any = None) ->
     return tuple(next(remaining) if flag else absent for flag in flags)
 
 
-def _network_of(present: list[bool], *encoded: Any) -> _network.Network:
+def _unpacked(tensors: list[Tensor], present: list[bool], *encoded: Any) -> tuple[Any, Any]:
+    """Return the `Network` and its operands, from the arguments that `_NETWORK` names."""
     activations = _recipes.decoded(*encoded[:3]), _recipes.decoded(*encoded[3:])
-    return _network.Network(len(present) // 2, *activations)
+    return _network.Network(len(present) // 2, *activations), _spread(tensors, present)
 
 
 def mlp(operands: Sequence[Any], activations: tuple[Any, Any], saves: bool) -> Tensor:
     """Run the forward operator. With `saves`, it also saves what the backward pass needs."""
-    y: Tensor = _forward(*_packed(operands, activations), saves, _options.text)[0]
+    tensors = [each for each in operands if each is not None]
+    present = [each is not None for each in operands]
+    encoded = *_recipes.encoded(activations[0]), *_recipes.encoded(activations[1])
+    y: Tensor = _forward(tensors, present, *encoded, saves, _options.text)[0]
     return y
 
 
-def backward(
-    settings: Settings,
-    network: _network.Network,
-    needs: Sequence[bool],
-    dy: Tensor,
-    saved: Tensor,
-    *operands: Any,
-) -> _layer.Gradients:
-    """Run the backward operator. Return each operand's gradient, or None where `needs` is false."""
-    packed, options = _packed(operands, network.activations), _options.to_text(settings)
-    return _spread(_backward(dy, saved, *packed, [*needs], options), needs)
-
-
-@torch.library.custom_op("fuselt::mlp", mutates_args=())
-def _forward(
-    tensors: list[Tensor],
-    present: list[bool],
-    recipe: str,
-    numbers: list[float],
-    arrays: list[Tensor],
-    output_recipe: str,
-    output_numbers: list[float],
-    output_arrays: list[Tensor],
-    saves: bool,
-    options: str,
-) -> tuple[Tensor, Tensor]:
-    _operators.refuse_hidden_tangents(*tensors, *arrays, *output_arrays)
-    encoded = recipe, numbers, arrays, output_recipe, output_numbers, output_arrays
-    settings, network = _options.from_text(options), _network_of(present, *encoded)
-    outputs = _network.forward(settings, network, _spread(tensors, present), saves=saves)
+@torch.library.custom_op(
+    "fuselt::mlp",
+    mutates_args=(),
+    schema=f"({_NETWORK}, bool saves, str options) -> (Tensor, Tensor)",
+)
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *packed, saves, options = arguments
+    outputs = _network.forward(_options.from_text(options), *_unpacked(*packed), saves=saves)
     return outputs["out"], outputs["saved"] if saves else outputs["out"].new_empty(0)
 
 
 @_forward.register_fake
-def _(tensors: list[Tensor], present: list[bool], *rest: Any) -> tuple[Tensor, Tensor]:
+def _(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Ask the operation for the results of one row, so that only the widths are specialised."""
-    (*encoded, saves, _), x = rest, tensors[0]
-    network = _network_of(present, *encoded)
-    dispatcher = network.forward_dispatcher(saves=saves)
-    values = network.values_of(_spread([x.new_empty(x.shape[-1:]), *tensors[1:]], present))
+    *packed, saves, _ = arguments
+    network, (x, *parameters) = _unpacked(*packed)
+    operation = network.forward_dispatcher(saves=saves).operation
+    values = network.values_of([x.new_empty(x.shape[-1:]), *parameters])
     # A formula's arrays may have rows, and do not affect the results' shapes or types.
-    values |= dict.fromkeys(dispatcher.operation.may_lack_rows, x.new_empty(()))
-    results: dict[str, Any] = _layer.check_as_on_gpu(dispatcher, values)
+    values |= dict.fromkeys(operation.may_lack_rows, x.new_empty(()))
+    results: dict[str, Any] = _checks.check_operation(operation, values)
     y, *saved = (
         x.new_empty((*x.shape[:-1], *shape), dtype=_cuda.torch_type(dtype))
         for shape, dtype in results.values()
@@ -92,25 +71,16 @@ def _(tensors: list[Tensor], present: list[bool], *rest: Any) -> tuple[Tensor, T
     return y, saved[0] if saves else y.new_empty(0)
 
 
-@torch.library.custom_op("fuselt::mlp_backward", mutates_args=())
-def _backward(
-    dy: Tensor,
-    saved: Tensor,
-    tensors: list[Tensor],
-    present: list[bool],
-    recipe: str,
-    numbers: list[float],
-    arrays: list[Tensor],
-    output_recipe: str,
-    output_numbers: list[float],
-    output_arrays: list[Tensor],
-    needs: list[bool],
-    options: str,
-) -> list[Tensor]:
+@torch.library.custom_op(
+    "fuselt::mlp_backward",
+    mutates_args=(),
+    schema=f"(Tensor dy, Tensor saved, {_NETWORK}, bool[] needs, str options) -> Tensor[]",
+)
+def _backward(dy: Tensor, saved: Tensor, *arguments: Any) -> list[Tensor]:
     """Return only the gradients that are needed. `needs` has a flag for each operand."""
-    encoded = recipe, numbers, arrays, output_recipe, output_numbers, output_arrays
-    settings, network = _options.from_text(options), _network_of(present, *encoded)
-    gradients = _network.backward(settings, network, needs, dy, saved, *_spread(tensors, present))
+    *packed, needs, options = arguments
+    settings, (network, operands) = _options.from_text(options), _unpacked(*packed)
+    gradients = _network.backward(settings, network, needs, dy, saved, *operands)
     return [each for each in gradients if each is not None]
 
 
@@ -121,10 +91,11 @@ def _(_: Tensor, __: Tensor, tensors: list[Tensor], present: list[bool], *rest: 
 
 
 def _keep(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-    tensors, ctx.present, *encoded, ctx.has_saved, options = inputs
+    tensors, ctx.present, *encoded, _, ctx.options = inputs
     ctx.hidden, arrays, ctx.last, output_arrays = encoded[:2], encoded[2], encoded[3:5], encoded[5]
     ctx.array_count = len(arrays)
-    _operators.prepare_context(ctx, output, [*arrays, *output_arrays], options)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1], *tensors, *arrays, *output_arrays)  # as `_autograd` does
 
 
@@ -135,12 +106,35 @@ def _gradients(ctx: Any, dy: Tensor | None, _: None) -> tuple[Any, ...]:
     (saved, *kept), count = ctx.saved_tensors, sum(ctx.present)
     hidden = *ctx.hidden, kept[count : count + ctx.array_count]
     packed = kept[:count], ctx.present, *hidden, *ctx.last, kept[count + ctx.array_count :]
-    if not ctx.has_saved:  # the graph was traced for inference, so rerun forward and save
-        saved = _forward(*packed, True, ctx.options)[1]
-    needs = ctx.needs_input_grad[0]
-    gradients = _backward(dy, saved, *packed, [*_spread(needs, ctx.present, False)], ctx.options)
-    return [*_spread(gradients, needs)], *nothing[1:]
+    needs = _spread(ctx.needs_input_grad[0], ctx.present, False)
+    if _routing.needs_plain_backward(dy):
+        network, operands = _unpacked(*packed)
+        found = _plain.gradients(partial(_plain.network, network.bindings), needs, dy, *operands)
+    else:
+        found = _spread(_backward(dy, saved, *packed, [*needs], ctx.options), needs)
+    return [*compress(found, ctx.present)], *nothing[1:]
 
 
 _forward.register_autograd(_gradients, setup_context=_keep)
-_backward.register_autograd(_layer.refuse_second_derivative)
+
+
+def _layer_flops(shapes: list[torch.Size], present: list[bool]) -> list[int]:
+    return [_operators.product_flops(shapes[0], each) for each in shapes[1 : len(present) // 2 + 1]]
+
+
+@register_flop_formula(torch.ops.fuselt.mlp)
+def _(shapes: list[torch.Size], present: list[bool], *_: Any, **__: Any) -> int:
+    return sum(_layer_flops(shapes, present))
+
+
+@register_flop_formula(torch.ops.fuselt.mlp_backward)
+def _(
+    _: Any, __: Any, shapes: list[torch.Size], present: list[bool], *rest: Any, **___: Any
+) -> int:
+    layers, needs = _layer_flops(shapes, present), rest[-2]
+    weights, biases = needs[1 : len(layers) + 1], needs[len(layers) + 1 :]
+    # A layer's input needs a gradient if `x` does, or any parameter before it.
+    return sum(
+        flops * (weights[i] + any([needs[0], *weights[:i], *biases[:i]]))
+        for i, flops in enumerate(layers)
+    )

@@ -1,22 +1,20 @@
-"""The layer as PyTorch custom operators, for torch.compile, export, tracers and dispatch modes.
+"""The fused layer as PyTorch custom operators, for torch.compile and dispatch modes.
 
 An operator cannot take a Python object, so the activation is passed as _recipes.py describes, and
-fuselt's options are passed as a string. That string is empty in an exported graph, which uses the
-options in force when it runs.
+fuselt's options are passed as a string.
 """
 
-from collections.abc import Sequence
+import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
 from fuselt._api.formulas import ActivationArgument
 from fuselt._problem.activations import IDENTITY
-from fuselt._settings import Settings
-from fuselt.torch import _layer, _options
+from fuselt.torch import _layer, _options, _plain, _routing
 from fuselt.torch._recipes import decoded, encoded
 
 
@@ -33,39 +31,6 @@ def linear(
     return y
 
 
-def backward(
-    settings: Settings,
-    activation: ActivationArgument,
-    needs: Sequence[bool],
-    dy: Tensor,
-    saved: Tensor | None,
-    *operands: Tensor | None,
-) -> _layer.Gradients:
-    """Run the backward operator. `operands` are `x`, the weight and the bias.
-
-    Return the gradient of each, with None where `needs` is false.
-    """
-    z = dy.new_empty(0) if saved is None else saved
-    options = _options.to_text(settings)
-    return _needed(_backward(dy, z, *operands, *encoded(activation), [*needs], options), needs)
-
-
-def _needed(gradients: Sequence[Tensor], needs: Sequence[bool]) -> _layer.Gradients:
-    return tuple(each if need else None for each, need in zip(gradients, needs, strict=True))
-
-
-def refuse_hidden_tangents(*values: Any) -> None:
-    """Raise an error if an operator's input has a forward-mode tangent.
-
-    An exported graph does not go through the checks of the public functions. Inside an operator,
-    the tangents are visible only once autograd's dispatch keys are enabled again.
-    """
-    if forward_ad._current_level >= 0:
-        exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
-        with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
-            _layer.refuse_tangents(*values)
-
-
 # An operator cannot return None, so it returns an empty tensor instead.
 @torch.library.custom_op("fuselt::linear", mutates_args=())
 def _forward(
@@ -77,11 +42,11 @@ def _forward(
     numbers: list[float],
     arrays: list[Tensor],
     saves: bool,
-    options: str = "",
+    options: str,
 ) -> tuple[Tensor, Tensor]:
-    refuse_hidden_tangents(x, weight, bias, residual, *arrays)
     settings, binding = _options.from_text(options), decoded(recipe, numbers, arrays)
-    y, saved = _layer.forward(settings, binding, x, weight, bias, residual, saves=saves)
+    outputs = _layer.forward(settings, binding, x, weight, bias, residual, saves=saves)
+    y, saved = outputs["out"], outputs.get("saved")
     return y, y.new_empty(0) if saved is None else saved
 
 
@@ -93,9 +58,6 @@ def _(x: Tensor, weight: Tensor, _: Any, __: Any, *rest: Any) -> tuple[Tensor, T
     y = x.new_empty((*x.shape[:-1], columns // activation.branches), dtype=dtype)
     if activation is IDENTITY or not saves:
         return y, y.new_empty(0)
-    if not x.is_cuda:
-        unrounded = torch.promote_types(dtype, torch.float32)
-        return y, x.new_empty((*x.shape[:-1], columns), dtype=unrounded)
     if activation.sign_suffices:
         return y, x.new_empty((*x.shape[:-1], (columns + 7) // 8), dtype=torch.uint8)
     return y, y.new_empty((*x.shape[:-1], columns))
@@ -112,7 +74,7 @@ def _backward(
     numbers: list[float],
     arrays: list[Tensor],
     needs: list[bool],
-    options: str = "",
+    options: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     settings, binding = _options.from_text(options), decoded(recipe, numbers, arrays)
     z = None if binding.activation is IDENTITY else saved
@@ -128,19 +90,6 @@ def _(dy: Tensor, _: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(like.shape) if need else dy.new_empty(0) for like, need in pairs)
 
 
-def prepare_context(
-    ctx: Any, output: tuple[Tensor, Tensor], arrays: list[Tensor], options: str
-) -> None:
-    """Set up the autograd context of a forward operator, apart from its saved tensors."""
-    if any(array.requires_grad for array in arrays):  # in a graph that was traced for inference
-        _layer.refuse_array_gradient()
-    # An exported graph passes no options, so record the current options for the backward pass. Do
-    # not record them while torch.compile traces that graph: no guard would notice a later change.
-    ctx.options = options if options or is_fake(output[0]) else _options.text
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-
-
 def no_gradients(ctx: Any) -> tuple[Any, ...]:
     """Return None for each of an operator's inputs, in a list for a list of tensors."""
     needs = ctx.needs_input_grad
@@ -148,8 +97,9 @@ def no_gradients(ctx: Any) -> tuple[Any, ...]:
 
 
 def _keep(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, _, ctx.recipe, ctx.numbers, arrays, ctx.has_saved, options = inputs
-    prepare_context(ctx, output, arrays, options)
+    x, weight, bias, _, ctx.recipe, ctx.numbers, arrays, _, ctx.options = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
     # Save the same tensors as `_autograd.Layer`. An activation checkpoint compares the number of
     # saved tensors, and its recomputation may go through that class instead of this operator.
     ctx.save_for_backward(output[1] if ctx.recipe else None, x, weight, bias, *arrays)
@@ -157,17 +107,33 @@ def _keep(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
 
 def _gradients(ctx: Any, dy: Tensor | None, _: None) -> tuple[Any, ...]:
     (saved, x, weight, bias, *arrays), needs = ctx.saved_tensors, ctx.needs_input_grad
-    nothing = no_gradients(ctx)
+    nothing, activation = no_gradients(ctx), (ctx.recipe, ctx.numbers, arrays)
     if dy is None:
         return nothing
-    activation = ctx.recipe, ctx.numbers, arrays
-    if saved is None:
-        saved = dy.new_empty(0)
-    elif not ctx.has_saved:  # the graph was traced for inference, so rerun forward and save
-        saved = _forward(x, weight, bias, None, *activation, True, ctx.options)[1]
-    gradients = (*_backward(dy, saved, x, weight, bias, *activation, [*needs[:3]], ctx.options), dy)
-    return (*_needed(gradients, needs[:4]), *nothing[4:])
+    if _routing.needs_plain_backward(dy):
+        layer = partial(_plain.layer, decoded(*activation))
+        found = _plain.gradients(layer, needs[:3], dy, x, weight, bias)
+    else:
+        saved = dy.new_empty(0) if saved is None else saved
+        found = _backward(dy, saved, x, weight, bias, *activation, [*needs[:3]], ctx.options)
+    pairs = zip((*found, dy), needs, strict=False)
+    return *(each if need else None for each, need in pairs), *nothing[4:]
 
 
 _forward.register_autograd(_gradients, setup_context=_keep)
-_backward.register_autograd(_layer.refuse_second_derivative)
+
+
+def product_flops(x: torch.Size, weight: torch.Size) -> int:
+    """Return the FLOPs of the product of this weight with all the rows of `x`, given shapes."""
+    return 2 * math.prod(x[:-1]) * math.prod(weight)
+
+
+@register_flop_formula(torch.ops.fuselt.linear)
+def _(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return product_flops(x, weight)
+
+
+@register_flop_formula(torch.ops.fuselt.linear_backward)
+def _(_: Any, __: Any, x: torch.Size, weight: torch.Size, *rest: Any, **___: Any) -> int:
+    needs_x, needs_weight, _ = rest[-2]
+    return product_flops(x, weight) * sum((needs_x, needs_weight))

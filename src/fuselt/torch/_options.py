@@ -27,10 +27,6 @@ def for_forward() -> Settings:
 def __getattr__(name: str) -> str:
     if name != "text":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # Exported and traced graphs have no guards and may run on another machine, so they must not
-    # contain options.
-    if torch.compiler.is_exporting() or torch._C._is_tracing():
-        return ""
     return to_text(for_forward())
 
 
@@ -40,13 +36,9 @@ def to_text(settings: Settings) -> str:
     return json.dumps(vars(settings.options), default=str)
 
 
-def from_text(text: str) -> Settings:
-    """Undo `to_text`. The empty string stands for the options in force."""
-    return _parsed(text) if text else for_forward()
-
-
 @lru_cache(maxsize=256)
-def _parsed(text: str) -> Settings:
+def from_text(text: str) -> Settings:
+    """Undo `to_text`."""
     values = json.loads(text)
     folder = values.pop("tuning_cache")
     return Settings(Options(**values, tuning_cache=folder and Path(folder)))

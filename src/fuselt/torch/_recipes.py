@@ -1,4 +1,4 @@
-"""An activation as the arguments of a custom operator, which cannot take a Python object.
+"""An activation as the arguments of an operator or a traced call, which take no Python object.
 
 The activation is passed as a string, the *recipe*. For a built-in activation the recipe is its
 name. For a formula it is one letter per parameter ("n" for a number, "a" for an array), a colon,
@@ -34,18 +34,21 @@ def _formula_and_values(activation: ActivationArgument) -> tuple[Any, list[Any]]
     return None, []
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (Real, torch.SymFloat, torch.SymInt))
+
+
 def arrays_of(activation: ActivationArgument) -> list[Any]:
     """Return a formula's arrays, in a way that torch.compile can trace."""
-    values = _formula_and_values(activation)[1]
-    return [each for each in values if not isinstance(each, (Real, torch.SymFloat, torch.SymInt))]
+    return [each for each in _formula_and_values(activation)[1] if not _is_number(each)]
 
 
 def encoded(activation: Any) -> tuple[str, list[float], list[Tensor]]:
     """Return an activation's recipe, numbers and arrays."""
     formula, values = _formula_and_values(activation)
     if formula is not None:
-        kinds = "".join(["a" if isinstance(value, Tensor) else "n" for value in values])
-        numbers = [float(value) for value in values if not isinstance(value, Tensor)]
+        kinds = "".join(["n" if _is_number(value) else "a" for value in values])
+        numbers = [float(value) for value in values if _is_number(value)]
         return f"{kinds}:{formula._text}", numbers, arrays_of(activation)
     if isinstance(activation, (tuple, list)):
         name, slope = activation
@@ -61,6 +64,7 @@ def _formula(text: str) -> Formula:
 def decoded(recipe: str, numbers: list[float], arrays: list[Tensor]) -> Binding:
     """Undo `encoded`."""
     kinds, colon, text = recipe.partition(":")
+    numbers = [*map(float, numbers)]  # which makes torch.compile specialise a symbolic number
     if not colon:
         return binding_of((recipe, *numbers) if numbers else recipe or None)
     values: dict[str, Any] = {"n": iter(numbers), "a": iter(arrays)}

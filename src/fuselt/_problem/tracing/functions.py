@@ -1,4 +1,7 @@
-"""The primitive operations of traced code, each with its NumPy form, CUDA form and derivatives."""
+"""The elementwise operations that can be recorded from a Python activation or epilogue.
+
+Each has a NumPy form, a CUDA form and its derivatives.
+"""
 
 import math
 from collections.abc import Callable
@@ -146,13 +149,13 @@ UFUNCS = {
     "logical_xor": _test(np.logical_xor, "{} != {}", 2),
 }
 
-# The additional primitives implement the methods of `Math`. Most of them are used only by the
-# built-in activations and the epilogue.
+# The ufuncs, and the primitives behind the methods of `activations.Math`. Most of those are used
+# only by the built-in activations and the epilogue.
 FUNCTIONS = UFUNCS | {
     "where": Function(
         np.where, "{} ? {} : {}", 1, lambda _, chosen, *__: (0, chosen, ~chosen), condition_terms=1
     ),
-    "unfused_add": Function(np.add, "add({}, {})"),
+    "unfused_add": Function(np.add, "add({}, {})", 1, lambda *_: (1, 1)),
     "multiply_add": Function(lambda a, b, addend: addend + a * b, "multiply_add({}, {}, {})"),
     "quick_divide": Function(np.divide, "quick_divide({}, {})"),
     "quick_exp": Function(np.exp, "quick_exp({})"),

@@ -43,6 +43,13 @@ def _derivative(trace: Trace, expression: Expression, values: list[Symbol], labe
     return slopes[expression.results[0]]
 
 
+def derivatives_of(expression: Expression, labels: Sequence[str], trace: Trace) -> Expression:
+    """Return the derivatives with respect to the inputs `labels`, recorded in the empty `trace`."""
+    inputs = {n.label: trace.input(n.label) for n in expression.nodes if n.function == INPUT}
+    values = expression.values(trace, inputs)
+    return trace.expression(*(_derivative(trace, expression, values, each) for each in labels))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TracedActivation(Activation):
     """A user-defined activation, specialised for which of its parameters are arrays."""
@@ -69,11 +76,7 @@ class TracedActivation(Activation):
 
     @cached_property
     def _derivatives(self) -> Expression:
-        trace = Trace()
-        labels = (*SUMS, *self.parameters)
-        values = self.expression.values(trace, {label: trace.input(label) for label in labels})
-        slopes = (_derivative(trace, self.expression, values, z) for z in SUMS[: self.branches])
-        return trace.expression(*slopes)
+        return derivatives_of(self.expression, SUMS[: self.branches], Trace())
 
     def _inputs(self, z: Sequence[Value], parameters: Sequence[Value]) -> dict[str, Value]:
         return dict([*zip(SUMS, z, strict=False), *zip(self.parameters, parameters, strict=True)])

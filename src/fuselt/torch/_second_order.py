@@ -1,0 +1,44 @@
+"""Remembering which weights are differentiated twice, as in a physics-informed loss.
+
+A forward pass cannot know what will be done with its result. If a fused pass is differentiated
+twice, it has to be run again in plain PyTorch, so the step is slower than PyTorch's own. Once that
+has happened to a weight twice in quick succession, its next calls start in plain PyTorch. A fused
+call then finds out whether that is still worthwhile.
+
+The state is one counter among the attributes of the weight, which falls with each training call.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._autograd import _top_saved_tensors_default_hooks
+
+from fuselt._settings import Settings
+
+_COUNTER = "_fuselt_plain_calls"
+_PLAIN_CALLS = 256  # so that the fused calls in between take under 1% of the time
+_SUCCESSION = 8  # calls
+
+
+def is_expected(weight: Tensor) -> bool:
+    """Return True if a training call with this weight should start in plain PyTorch."""
+    # A checkpoint, which installs these hooks, must recompute by the route of its forward pass.
+    return vars(weight).get(_COUNTER, 0) > 0 and _top_saved_tensors_default_hooks(True) is None
+
+
+def count_call(weight: Tensor) -> dict[str, Any]:
+    """Count a training call. Return the weight's attributes, for `record`."""
+    attributes = vars(weight)
+    if _COUNTER in attributes:
+        attributes[_COUNTER] -= 1
+        if attributes[_COUNTER] < -_SUCCESSION:
+            attributes.pop(_COUNTER, None)
+    return attributes
+
+
+def record(attributes: dict[str, Any], settings: Settings) -> None:
+    """Record that a fused call's gradients were made differentiable."""
+    # The two routes round differently, and these settings ask for the same bits from every call.
+    if not (settings.options.batch_invariant or torch.are_deterministic_algorithms_enabled()):
+        attributes[_COUNTER] = _PLAIN_CALLS if _COUNTER in attributes else 0
