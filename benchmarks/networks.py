@@ -17,8 +17,7 @@ import fuselt
 from benchmarks import checking, data, device, peers, timing
 from benchmarks.problems import GATED
 from benchmarks.pytorch import worst_error
-from benchmarks.run import Run, fastest, in_parallel, parser, ratio
-from benchmarks.search import explained, free_memory
+from benchmarks.run import Run, explained, fastest, free_memory, in_parallel, parser, ratio
 from fuselt._backends.network.shape import FORMS
 from fuselt._dispatch.cache import forget_plans
 

@@ -1,9 +1,11 @@
-"""fuselt in eager PyTorch: the host's time for a call on tensors, and a training step."""
+"""fuselt in eager PyTorch: the host's time for a call on tensors, and training steps."""
 
 import copy
 import statistics
 import sys
+from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from operator import sub, truediv
 from typing import Any
 
@@ -16,6 +18,9 @@ ARRAYS, TENSORS, TWO_STREAMS = "fuselt, arrays", "fuselt, tensors", "fuselt, ten
 WIDTH, HIDDEN, STEP_DTYPE = 1024, 4096, "bfloat16"
 # By row count: the steps in a burst, which make about 10 ms on an H100, and the bar.
 STEPS = {16384: (8, 1.07), 2048: (24, 0.95)}
+TF32_ROWS = (2048, 16384)
+# The points and the hidden widths of physics-informed networks, which have 2 inputs and 1 output.
+PHYSICS = [(2000, (32,) * 4), (10_000, (20,) * 8), (200_000, (128,) * 4)]
 
 Samples = dict[str, list[float]]
 
@@ -78,30 +83,93 @@ def worst_error(expected: list[Any], results: list[Any]) -> float:
     return torch.stack(errors).max().item()
 
 
-def training_step(run: Run, rows: int, count: int) -> Samples:
-    """Time steps that are launched one by one, so that a slow host shows. Return the wall times."""
-    torch = device.load_torch()
-    from fuselt.torch import Linear
-
-    torch.manual_seed(0)
-    nn, like = torch.nn, {"device": "cuda", "dtype": getattr(torch, STEP_DTYPE)}
-    x, dy = torch.randn(rows, WIDTH, **like), torch.randn(rows, WIDTH, **like)
-    up, down = nn.Linear(WIDTH, HIDDEN, **like), nn.Linear(HIDDEN, WIDTH, **like)
-    eager = nn.Sequential(up, nn.GELU(), down)
-    fused = nn.Sequential(Linear.from_module(up, activation="gelu"), Linear.from_module(down))
-    expected = step_of(copy.deepcopy(eager).float(), x.float(), dy.float())()
-    builders = {"fuselt": partial(step_of, fused, x, dy), "torch": partial(step_of, eager, x, dy)}
-    error_of, tolerance = partial(worst_error, expected), checking.TOLERANCE[STEP_DTYPE]
-    calls = run.checked(f"step, {rows} rows", builders, error_of, tolerance)
+def wall_times(
+    run: Run, label: str, builders: dict[str, Any], exact: Any, tolerance: float, count: int
+) -> Samples:
+    """Time steps that are launched one by one, so that a slow host shows."""
+    calls = run.checked(label, builders, partial(worst_error, exact), tolerance)
     bursts = {name: timing.looped(call) for name, call in calls.items()}
     wall = timing.host_samples(bursts, count=count, rounds=15, wait=True, rests=True)
-    host = timing.host_samples(bursts, count=count, rounds=7, rests=True)
-    run.record["steps"][rows] = {
+    host = timing.host_samples(bursts, count=count, rounds=3, rests=True)
+    run.record["steps"][label] = {
         name: timing.summarise(wall[name], "clock")._asdict()
         | {"host": statistics.median(host[name])}
         for name in calls
     }
     return wall
+
+
+def block_step(run: Run, label: str, rows: int, count: int, dtype: str) -> Samples:
+    """Time the GELU block before and after the swap. float32 runs under PyTorch's TF32 switch."""
+    torch = device.load_torch()
+    from fuselt.torch import Linear
+
+    torch.manual_seed(0)
+    nn, like = torch.nn, {"device": "cuda", "dtype": getattr(torch, dtype)}
+    x, dy = torch.randn(rows, WIDTH, **like), torch.randn(rows, WIDTH, **like)
+    up, down = nn.Linear(WIDTH, HIDDEN, **like), nn.Linear(HIDDEN, WIDTH, **like)
+    eager = nn.Sequential(up, nn.GELU(), down)
+    fused = nn.Sequential(Linear.from_module(up, activation="gelu"), Linear.from_module(down))
+    exact = step_of(copy.deepcopy(eager).float(), x.float(), dy.float())()
+    builders = {"fuselt": partial(step_of, fused, x, dy), "torch": partial(step_of, eager, x, dy)}
+    torch.set_float32_matmul_precision("high")
+    try:
+        return wall_times(run, label, builders, exact, checking.TOLERANCE[STEP_DTYPE], count)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def physics_step_of(network: Any, parameters: list[Any], points: Any) -> timing.Call:
+    """Return a step on Burgers' equation, whose loss has first and second derivatives."""
+    grad, x = device.load_torch().autograd.grad, points.detach().requires_grad_()
+
+    def step() -> list[Any]:
+        u = network(x)[:, 0]
+        u_t, u_x = grad(u.sum(), x, create_graph=True)[0].unbind(1)
+        u_xx = grad(u_x.sum(), x, create_graph=True)[0][:, 1]
+        return [*grad((u_t + u * u_x - 0.01 * u_xx).square().mean(), parameters)]
+
+    return step
+
+
+def physics_step(run: Run, label: str, rows: int, widths: tuple[int, ...]) -> Samples:
+    """Time a tanh network in float32: as PyTorch's layers, as `Linear` layers, and as `mlp`."""
+    torch = device.load_torch()
+    from fuselt.torch import Linear, mlp
+
+    torch.manual_seed(0)
+    nn, points = torch.nn, torch.randn(rows, 2, device="cuda")
+    layers = nn.ModuleList(nn.Linear(k, n) for k, n in pairwise((2, *widths, 1))).cuda()
+
+    def build(name: str, dtype: Any = torch.float32) -> timing.Call:
+        *hidden, last = own = copy.deepcopy(layers).to(dtype)
+        if name == "torch":
+            network = nn.Sequential(*(each for h in hidden for each in (h, nn.Tanh())), last)
+        elif name == "fuselt":
+            swapped = (Linear.from_module(each, activation="tanh") for each in hidden)
+            network = nn.Sequential(*swapped, Linear.from_module(last))
+        else:
+            weights, biases = [each.weight for each in own], [each.bias for each in own]
+            network = partial(mlp, weights=weights, biases=biases, activation="tanh")
+        return physics_step_of(network, [*own.parameters()], points.to(dtype))
+
+    builders = {name: partial(build, name) for name in ("fuselt", "mlp", "torch")}
+    exact, tolerance = (
+        build("torch", torch.float64)(),
+        checking.TOLERANCE["float32"] * 3 * len(layers),
+    )
+    return wall_times(run, label, builders, exact, tolerance, 4)
+
+
+def steps() -> Iterator[tuple[str, Any, float]]:
+    """Yield each step's label, the function that times it, and its bar."""
+    for rows, (count, least) in STEPS.items():
+        yield f"{rows} rows", partial(block_step, rows=rows, count=count, dtype=STEP_DTYPE), least
+    for rows in TF32_ROWS:
+        yield f"{rows} rows in TF32", partial(block_step, rows=rows, count=4, dtype="float32"), 1
+    for rows, widths in PHYSICS:
+        label = f"physics-informed, {rows} points, {len(widths)} layers of {widths[0]}"
+        yield label, partial(physics_step, rows=rows, widths=widths), 0.9
 
 
 def main() -> int:
@@ -110,23 +178,23 @@ def main() -> int:
     run.record["block"] = f"{WIDTH} to {HIDDEN} to {WIDTH} with GELU, {STEP_DTYPE}"
     run.record["steps"] = {}
     calls: Samples = {}
-    steps: dict[int, Samples] = {rows: {} for rows in STEPS}
     if not run.has_torch():
         return run.finish() or 1
     with run.attempt("per call"):
         calls = per_call(run)
-    for rows, (count, _) in STEPS.items():
-        with run.attempt(f"step, {rows} rows"):
-            steps[rows] = training_step(run, rows, count)
     run.record["over_arrays"] = over = {
         name: paired(calls, name, sub, ARRAYS) for name in (TENSORS, TWO_STREAMS)
     }
     run.bar("us over CuPy arrays, tensors on one stream", over[TENSORS], most=4)
     speed = paired(calls, "torch", truediv, "fuselt.torch")
     run.bar("PyTorch / fuselt.torch, host time of a call", speed, least=1)
-    for rows, (_, least) in STEPS.items():
-        speed = paired(steps[rows], "torch", truediv, "fuselt")
-        run.bar(f"PyTorch / fuselt.torch, step, {rows} rows", speed, least=least)
+    for label, time_step, least in steps():
+        samples: Samples = {}
+        with run.attempt(label):
+            samples = time_step(run, label)
+        for name in [each for each in samples if each != "torch"] or ["fuselt"]:
+            speed = paired(samples, "torch", truediv, name)
+            run.bar(f"PyTorch / {name}, step, {label}", speed, least=least)
     return run.finish()
 
 

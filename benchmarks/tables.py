@@ -282,11 +282,11 @@ def pytorch(record: Record) -> Iterator[Table]:
         ],
     )
     yield Table(
-        f"A training step of {record['block']}, us",
-        ["rows", "contender", "wall", "spread", "host alone"],
+        f"Training steps, us. Those with only a row count are of {record['block']}",
+        ["step", "contender", "wall", "spread", "host alone"],
         [
-            [str(rows), name, cell(row["median"]), cell(row["spread"], ".1%"), cell(row["host"])]
-            for rows, contenders in record["steps"].items()
+            [step, name, cell(row["median"]), cell(row["spread"], ".1%"), cell(row["host"])]
+            for step, contenders in record["steps"].items()
             for name, row in contenders.items()
         ],
     )

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from fuselt._backends import forcible_names
+from fuselt._backends import BACKENDS, forcible_names
 from fuselt._errors import suggest
 from fuselt._files import expanded
 from fuselt._options import Options
@@ -47,6 +47,8 @@ def _checked(name: str, value: Any) -> Any:
     if name in _CHOICES:
         if isinstance(value, str) and value in _CHOICES[name]:
             return value
+        if name == "backend" and str(value) in (each.name for each in BACKENDS):
+            raise ValueError(f"backend={value!r} cannot be forced: {suggest(None, _CHOICES[name])}")
         error = ValueError if isinstance(value, str) else TypeError
         raise error(f"{name}={value!r} is unknown: {suggest(value, _CHOICES[name])}")
     if name in _COUNTS:

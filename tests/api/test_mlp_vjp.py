@@ -62,6 +62,7 @@ from support.networks import (
     with_parameters,
 )
 from support.planning_gpu import library_first  # noqa: F401 (a fixture)
+from support.planning_networks import segments_of
 
 UNFUSED = (HOST, *GRADIENT_ROUTES)
 
@@ -119,6 +120,16 @@ def test_from_part_of_a_pass_to_several_passes_of_each_block(route, placement):
         for rows in (65, 3203):
             for plans in check_mlp_vjp(route, placement.case(rows)):
                 placement.assert_holds(plans)
+
+
+@over_each("placement", {FASTEST: [STREAMED, ALL_STREAMED_FLOAT32], PORTABLE: [RESIDENT]})
+def test_with_no_dx_the_last_layer_shares_the_code_of_those_before(route, placement):
+    case = network(3203, (39, *[placement.widths[1]] * 3, 3), placement.dtype)
+    with on_a_few_sms(route):
+        _, plans = check_mlp_vjp(route, case, needs=("weight", "bias"), fuses=(True, False))
+    for each_step in fused_steps(plans):
+        assert [each.COUNT for each in segments_of(each_step.kernel)] == [1, 2, 2]
+    assert fused_steps(plans) or not route.has_much_shared_memory
 
 
 @over(*WIDEST_FORMS)

@@ -157,6 +157,7 @@ def enter(**changes):
         ("alow_split_k", False, TypeError, "alow_split_k.*allow_split_k"),
         ("fp32_precison", "tf32", TypeError, "fp32_precison.*fp32_precision"),
         ("fp32_precision", "tf23", ValueError, "fp32_precision.*tf23.*tf32"),
+        ("backend", "direct", ValueError, "cannot be forced.*cublaslt"),
         ("backend", "cublas", ValueError, "backend.*cublas.*cublaslt"),
         ("fallback", "ignore", ValueError, "fallback.*ignore.*silent"),
         ("sm_carveout", -1, ValueError, "sm_carveout.*-1"),

@@ -33,6 +33,7 @@ from support.networks import (
     with_parameters,
 )
 from support.planning import GPUS, HOPPER, preferring
+from support.planning_networks import segments_of
 from support.planning_runs import World, draw_world, seeded
 
 IN_BANDS = "works in pieces, a range of rows at a time"
@@ -151,6 +152,15 @@ def test_every_gpu_fuses_the_widest_layers(gpu, dtype, activation):
         forward, backward = check_mlp_vjp(route, case, fuses=(True, has_room))
     for plans in (alone, forward, *[backward] * has_room):
         assert any(constant(step, "STREAMS") for step in fused_steps(plans))
+
+
+@each("width", [48, 256])
+@each("gpu", ABLE_GPUS)
+def test_a_last_layer_that_is_like_the_hidden_ones_has_no_code_of_its_own(gpu, width):
+    case = network(70, (39, *[width] * 3), bfloat16)
+    with fused_on(gpu).forced() as route:
+        (backward,) = fused_steps(check_mlp_vjp(route, case, needs=("weight", "bias"))[1])
+    assert [each.COUNT for each in segments_of(backward.kernel)] == [2, 2]
 
 
 @each("widths", [(39, 1, 50, 50, 3), (39, 50, 1, 50, 3), (1, 1, 1, 1), (8, 16, 1, 16, 8)])

@@ -174,10 +174,17 @@ class Placement(NamedTuple):
     def assert_holds(self, plans):
         """Other GPUs have less room, so they may stream the ends too."""
         for step in fused_steps(plans):
-            first, *inner, last = (each.IS_RESIDENT for each in segments_of(step.kernel))
-            assert set(inner) == {self.resident == "all"}
+            first, *others = segments_of(step.kernel)
+            assert {each.IS_RESIDENT for each in others if each.IS_HIDDEN} == {
+                self.resident == "all"
+            }
             if gpu.capability() == 90 or self.resident != "ends":
-                assert first == last == (self.resident != "none")
+                ends = {
+                    each.IS_RESIDENT
+                    for each in (first, *others)
+                    if each is first or not each.IS_HIDDEN
+                }
+                assert ends == {self.resident != "none"}
 
 
 RESIDENT = Placement("all", bfloat16, ODD)

@@ -114,7 +114,7 @@ class NetworkKernels:
         end = k.STREAMS * k.STAGES * k.STAGE_BYTES
         for layer, (s, sizes) in enumerate(zip(segments, chunks, strict=True)):
             assert sum(columns[: s.FIRST]) == s.FIRST_COLUMN
-            assert s.COUNT == 1 or (s.K == s.N and not s.IS_LAST)
+            assert s.COUNT == 1 or (s.K == s.N and s.IS_HIDDEN)
             if s.IS_RESIDENT:
                 start = s.FIRST_BYTE + (layer - s.FIRST) * s.BYTES
                 assert start >= end, "two weights overlap"
@@ -142,12 +142,13 @@ class NetworkKernels:
         words = len([*flattened(self.step.arguments)])
         assert words <= _MOST_WORDS, "the arguments do not fit a launch"
         assert rows > 0
-        assert [s.IS_LAST for s in segments] == [False] * len(p.hidden) + [True]
+        assert [s.IS_LAST for s in segments] == [s.FIRST == segments[-1].FIRST for s in segments]
+        assert [s.IS_HIDDEN for s in segments] == [i < len(p.hidden) for i in range(len(segments))]
         assert len(p.saved) == len(segments) or not k.READS_SAVED
         assert any(s.SUMS_COLUMNS for s in segments) == k.SUMS_COLUMNS
         layers = [
-            self._layer(s, scopes["last" if s.IS_LAST else "hidden"], epilogue)
-            for s, epilogue in zip(segments, (*p.hidden, p.last), strict=True)
+            self._layer(s, scopes["hidden" if s.IS_HIDDEN else "last"], epilogue)
+            for s, epilogue in zip(segments, (*p.hidden, p.last)[: len(segments)], strict=True)
         ]
         # Warps are in different layers at once, so all is read before anything is written.
         x = self._rows_of(p.x.matrix, k.XSource, rows, segments[0].K, is_aligned=k.X_ALIGNED)

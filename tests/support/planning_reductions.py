@@ -125,12 +125,14 @@ class ReductionKernels:
         order = self._order(values, indices)[..., :length]
         return [np.take_along_axis(each, order, -1) for each in (values, indices)]
 
-    def _load_runs(self, partials, dtype, count, length):
+    def _load_runs(self, partials, dtype, count, length, *, are_sorted=True):
         arrays = self._in_groups(partials, [dtype, np.int64], count * length)
         runs = [*zip(*(np.split(each.copy(), count, -1) for each in arrays), strict=True)]
         for values, indices in runs:
             assert indices.min() >= 0, "a run has not been written"
-            assert np.all(self._order(values, indices) == np.arange(length)), "a run is not sorted"
+            places = slice(None if are_sorted else -1, None)  # the worst always comes last
+            order = self._order(values, indices)[..., places]
+            assert np.all(order == np.arange(length)[places]), "a run is not sorted"
         return runs
 
     def _store_runs(self, partials, dtype, runs):
@@ -173,9 +175,13 @@ class ReductionKernels:
             for start, part in self._groups_of(y, p.groups)
         ]
         if p.continues:
-            earlier = self._load_runs(p.partials, y.dtype, p.groups, p.kept)
+            earlier = self._load_runs(p.partials, y.dtype, p.groups, p.kept, are_sorted=False)
             groups = [[*group, run] for group, run in zip(groups, earlier, strict=True)]
-        self._store_runs(p.partials, y.dtype, [self._best(group, p.kept) for group in groups])
+        runs = [self._best(group, p.kept) for group in groups]
+        if not p.sorts:
+            order = [*reversed(range(p.kept - 1)), p.kept - 1]
+            runs = [[each[..., order] for each in run] for run in runs]
+        self._store_runs(p.partials, y.dtype, runs)
 
     def select_rows(self):
         p, k, e, shape = self.p, self.k, self.extent, self.step.shape

@@ -24,10 +24,10 @@ from fuselt._planner.network import plan_network, plan_weight_gradient
 from fuselt._problem.activations import IDENTITY, Activation
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.gradients import FROM_OUTPUT, SAVED_OPERAND, gradient_of, reading_values
-from fuselt._problem.network import Layer, Network, unstored
+from fuselt._problem.network import Layer, Network, row_pitch, unstored
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import Size, round_up, size_product, static, times
-from fuselt._problem.views import VECTOR_BYTES, View
+from fuselt._problem.sizes import Size, size_product, static, times
+from fuselt._problem.views import View
 
 
 class _Kept(NamedTuple):
@@ -40,7 +40,7 @@ class _Kept(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        return round_up(self.columns * self.dtype.itemsize, VECTOR_BYTES)
+        return row_pitch(self.columns, self.dtype)
 
 
 def _kept_by(operation: NetworkOperation, arrays: Arrays) -> Iterator[_Kept]:

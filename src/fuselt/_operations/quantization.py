@@ -20,7 +20,7 @@ class Quantize(Operation):
     """Compute the scales that fit an array to the format's range, then divide by them and round."""
 
     scheme: Scheme
-    per_row: bool  # one scale per row rather than per tensor; ignored if the scheme has a block
+    per_row: bool  # one scale per row rather than per tensor; ignored with block-wise scales
 
     name = "quantize"
     operands = ("array", "data", "scale", "zero_point")

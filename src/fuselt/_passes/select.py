@@ -22,6 +22,7 @@ from fuselt._problem.sizes import (
     ceil_div,
     ceil_power,
     floor_power,
+    round_up,
     strided_count,
     times,
     upper,
@@ -30,6 +31,8 @@ from fuselt._problem.views import View
 
 ROUND = 1024  # select_rows.cu tests up to this many columns at a time
 _LONGEST_BUFFER = 8192  # of entries. A longer one would leave too few blocks on an SM
+_STATIC_SHARED_BYTES = 2048
+_SELECTION_STAGES = 4  # a radix select takes about as long as this many stages of a sort
 _THREADS_PER_SM = 2048
 _LEAST_FAN, _MOST_FAN = 4, 32  # of the runs that one launch merges into one
 
@@ -67,6 +70,10 @@ class Runs(NamedTuple):
         return Partials.of(self.values, self.indices, width)
 
 
+def _entry_bytes(problem: Problem) -> int:
+    return problem.out.dtype.itemsize + INT64.itemsize
+
+
 def _order_of(problem: Problem) -> dict[str, Constant]:
     return {"SEEKS_MAX": problem.epilogue.reduction == "largest"}
 
@@ -75,7 +82,7 @@ def _merge_once(builder: Builder, problem: Problem, runs: Runs, fan: int, out: R
     target, merged = builder.target, upper(out.number)
     entries = problem.max_rows * merged * fan * runs.length
     probes = (fan > 1) * math.log2(runs.length + 1)
-    size = problem.max_rows * upper(runs.number) * runs.length * (problem.out.dtype.itemsize + 8)
+    size = problem.max_rows * upper(runs.number) * runs.length * _entry_bytes(problem)
     threads = entries * fan / target.sm_count
     counts = {"threads": threads, "probes": threads * probes}
     add_kernel(
@@ -141,8 +148,8 @@ def selected_in_groups(
 
 def longest_buffer(target: Target, problem: Problem) -> int:
     """Return the most entries that select_rows.cu can sort."""
-    entry_bytes = problem.out.dtype.itemsize + INT64.itemsize
-    return min(_LONGEST_BUFFER, floor_power((target.shared_bytes - 1024) // entry_bytes))
+    room = target.shared_bytes - _STATIC_SHARED_BYTES
+    return min(_LONGEST_BUFFER, floor_power(room // _entry_bytes(problem)))
 
 
 def select_rows(
@@ -154,14 +161,16 @@ def select_rows(
     first_column: int,
     *,
     continues: bool,
+    sorts: bool = True,
 ) -> None:
     """Add the kernel that applies the epilogue to a piece of the product, and fills `runs`.
 
     Each run gets the best of `width` columns, and of its own earlier entries if it `continues`.
+    Only a run that is to be merged, and not continued, needs `sorts`.
     """
     epilogue, target, vector = piece.epilogue, builder.target, vector_width(product.dtype)
-    capacity = min(longest_buffer(target, piece), ceil_power(2 * runs.length + ROUND))
-    blocks, entry_bytes = piece.max_rows * upper(runs.number), product.dtype.itemsize + 8
+    capacity = min(longest_buffer(target, piece), round_up(2 * runs.length + ROUND, 256))
+    blocks, entry_bytes = piece.max_rows * upper(runs.number), _entry_bytes(piece)
     is_aligned = all_aligned(
         [*vector_arrays(epilogue), product], vector * piece.activation.branches
     )
@@ -169,9 +178,11 @@ def select_rows(
     def work() -> Work:
         columns = min(width, upper(piece.out.shape[-1]))
         first = min(columns, max(ROUND, 2 * runs.length))
-        sorts = [2 * runs.length] * (continues or math.ceil(math.log2(columns / first)))
-        sorts += [first] * (not continues)
-        stages = [(count, math.log2(count + 1) ** 2 / 2) for count in sorts]
+        selections = [2 * runs.length] * (continues or math.ceil(math.log2(columns / first)))
+        stages: list[tuple[int, float]] = [
+            (count, _SELECTION_STAGES) for count in selections + [first] * (not continues)
+        ]
+        stages += [(runs.length, math.log2(runs.length + 1) ** 2 / 2)] * sorts
         exchanges = sum(count * depth for count, depth in stages)
         per_sm = min(_THREADS_PER_SM // THREADS, target.shared_bytes // (capacity * entry_bytes))
         waves, share = ceil_div(blocks, per_sm * target.sm_count), ceil_div(blocks, target.sm_count)
@@ -210,6 +221,7 @@ def select_rows(
             "capacity": capacity,
             "first_column": first_column,
             "continues": int(continues),
+            "sorts": int(sorts),
         },
         writes=[runs.values, runs.indices],
         work=work,

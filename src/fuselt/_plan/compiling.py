@@ -1,6 +1,6 @@
 """How many kernels are worth compiling.
 
-Compiling a kernel takes from 0.2 to 3 seconds, and a better kernel often saves under a microsecond.
+Compiling a kernel takes 0.2 s to several seconds, and a better one often saves under a microsecond.
 These rules look at the problem alone, so a result's bits never depend on what was compiled before.
 """
 
@@ -13,7 +13,9 @@ from fuselt._plan.calibration import estimate_us, is_calibrated
 from fuselt._plan.target import Target
 from fuselt._plan.work import Reuse, Work
 
-MAX_TILES_PER_LAYER = 5  # that all the row counts of one layer share
+# All the row counts of one layer share this many tiles. The smallest may also take a few other
+# kernels, which compile in under a second.
+MAX_TILES_PER_LAYER = 5
 TYPICAL_ROWS = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192, 65536)
 
 # What a kernel must save on each call, in microseconds, to be worth compiling.

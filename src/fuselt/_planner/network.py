@@ -1,4 +1,8 @@
-"""The routes of a network: each run of narrow layers is either one kernel, or a product a layer."""
+"""The routes of a network: each run of narrow layers is one kernel, or a product for each layer.
+
+In a backward layer that is not fused, the product that makes a gradient also applies the
+activation's slope, where that is faster.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,11 +17,11 @@ from fuselt._planner.product import plan_product
 from fuselt._planner.routes import able_backends, choose
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.gradients import SAVED_OPERAND, Gradient
-from fuselt._problem.network import Layer, Network, is_stored
+from fuselt._problem.network import Layer, Network, is_stored, row_pitch
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, round_up, static, upper
 from fuselt._problem.variables import ONE
-from fuselt._problem.views import VECTOR_BYTES, View
+from fuselt._problem.views import View
 
 BY_LAYERS = "layer by layer"
 _BAND_MULTIPLE = 256
@@ -48,7 +52,7 @@ def _run_bounds(builder: Builder, layers: Sequence[Layer]) -> Iterator[int]:
 
 
 def _row_bytes(view: View) -> int:
-    return round_up(static(view.shape[-1]) * view.dtype.itemsize, VECTOR_BYTES)
+    return row_pitch(static(view.shape[-1]), view.dtype)
 
 
 def _laid_over(memory: View, view: View) -> View:

@@ -94,13 +94,14 @@ def _plan_reduction(builder: Builder, problem: Problem) -> None:
 
     def banded(route: Route[Problem]) -> Route[Problem]:
         def emit_band(band: Problem) -> None:
-            if route.name != UNFUSED and (problem.v or problem.indices):
+            if is_sliced:
                 in_slices = chain_in_slices if problem.v else select_in_slices
                 in_slices(builder, simplify_batches(band), route.emit)
             else:
                 route.emit(simplify_batches(band))
 
-        cuts = problem.v is not None and route.name != UNFUSED
+        is_sliced = route.name != UNFUSED and bool(problem.v or problem.indices)
+        cuts = is_sliced and problem.v is not None  # each piece of a chain is cut into bands itself
         return replace(route, emit=partial(in_bands, builder, plan=emit_band, cuts_further=cuts))
 
     rewrite = reduce_in_a_pass

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from fuselt._dtypes import DType
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Problem
-from fuselt._problem.sizes import Size
-from fuselt._problem.views import View, dense_strides
+from fuselt._problem.sizes import Size, round_up
+from fuselt._problem.views import VECTOR_BYTES, View, dense_strides
 
 _UNSTORED = "unstored"
 
@@ -15,6 +15,11 @@ _UNSTORED = "unstored"
 def unstored(shape: tuple[Size, ...], dtype: DType) -> View:
     """Return a view that has no memory, for values that only the next layer needs."""
     return View(_UNSTORED, dtype, shape, dense_strides(shape, dtype.itemsize))
+
+
+def row_pitch(columns: int, dtype: DType) -> int:
+    """Return the bytes between the rows of a matrix that is kept between layers."""
+    return round_up(columns * dtype.itemsize, VECTOR_BYTES)
 
 
 def is_stored(view: View) -> bool:

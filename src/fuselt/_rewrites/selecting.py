@@ -58,7 +58,10 @@ def _filter_pieces(builder: Builder, problem: Problem, plan: Callable[[Problem],
 
     def filter_piece(piece: Problem, start: int) -> None:
         sums = stored_sums(builder, piece, plan)
-        select_rows(builder, piece, sums, runs, group_width, start, continues=start > 0)
+        is_last = start + width >= upper(problem.out.shape[-1])
+        select_rows(
+            builder, piece, sums, runs, group_width, start, continues=start > 0, sorts=is_last
+        )
 
     for_each_piece(builder, problem, width, filter_piece)
     merge_runs(builder, problem, runs, Runs.of_result(problem))

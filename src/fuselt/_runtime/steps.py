@@ -15,6 +15,6 @@ class ExternalStep(Step):
     def make_launch(self, device: Device, slots: Mapping[str, int]) -> Launch:
         """Return the `Launch` that executes this step on `device`.
 
-        `slots` maps the name of each per-call address, size and scalar to its index in
-        `Frame.values`.
+        The addresses, sizes and scalars that change each time the plan runs are passed in one array
+        (see launches.pxd). `slots` maps the name of each to its index there.
         """

@@ -29,7 +29,11 @@ def _interruptions() -> tuple[type[Exception], ...]:
 
 
 class TunedChoices:
-    """Finds the tuned choice for each GEMM of one plan, and runs the tuner if that is enabled."""
+    """Finds the tuned choice for each GEMM of one plan, and runs the tuner if that is enabled.
+
+    A quantised layer, or a forward pass that saves for training, is tuned as a whole. So is the
+    ordinary product inside it, if its route has one.
+    """
 
     def __init__(
         self, device: Device, options: Options, *, may_tune: bool, stream: int = 0

@@ -1,4 +1,4 @@
-"""The choices that tuning can fix for a cuBLAS or cuBLASLt call."""
+"""The settings of a cuBLAS or cuBLASLt call that the tuner can choose."""
 
 from typing import NamedTuple
 

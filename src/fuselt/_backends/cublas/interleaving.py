@@ -1,8 +1,8 @@
-"""Writing a wide result with misaligned rows in place, instead of through a padded copy.
+"""Writing directly to a wide result whose rows are not 16-byte aligned, with no padded copy.
 
-Every `period`-th row has the same misalignment. Each such class of rows, without a few columns at
-either end, is therefore an aligned matrix that cuBLASLt can write directly. The cost is that the
-weight is read once for each class.
+The misalignment repeats every `period` rows, so rows i, i + period, i + 2 * period and so on share
+it. Such rows are a row class. With a few columns trimmed from each end, a row class is an aligned
+matrix that cuBLASLt can write. The cost is one GEMM for each class, which reads all of `b`.
 """
 
 from fuselt._backends.cublas.fusion import LIBRARY_ACTIVATIONS
@@ -51,9 +51,9 @@ def _row_class(view: View, first: int, period: int) -> View:
 
 
 def rewrite(builder: Builder, problem: Problem) -> tuple[list[Problem], list[Problem]]:
-    """Return a problem for each class of rows, and two for the columns at the edges.
+    """Return two lists of GEMMs: those of the row classes, and those of the first and last columns.
 
-    The edges overlap the classes by a few columns.
+    The lists have a few columns in common, which are written twice.
     """
     builder.note("runs one GEMM for each row alignment, so that the result is not copied")
     require_static(
@@ -65,7 +65,7 @@ def rewrite(builder: Builder, problem: Problem) -> tuple[list[Problem], list[Pro
     if bias := problem.epilogue.array("bias"):
         shifted = builder.scratch((_VECTOR, width), out.dtype)
         shifts = bias.with_axes(shifted.shape, (bias.strides[-1],) * 2)
-        copy(builder, shifts, shifted, "the bias, aligned at each of its first columns")
+        copy(builder, shifts, shifted, "the bias, once from each of its first 8 elements")
     classes = []
     for first in range(period):
         start = -(out.offset + first * static(out.strides[0])) % VECTOR_BYTES // 2

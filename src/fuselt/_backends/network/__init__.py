@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fuselt._backends.network.launch import add_launches
-from fuselt._backends.network.shape import FORMS, Shape
+from fuselt._backends.network.shape import FORMS, Shape, hidden_count
 from fuselt._backends.network.work import work_of
 from fuselt._dtypes import FLOAT32, HALVES
 from fuselt._plan.builder import Backend, Builder, Candidate, Context
@@ -71,7 +71,8 @@ class FusedLayers(Backend[Network]):
             return f"takes widths from 1 to {_ROW_BYTES // dtype.itemsize}"
         if any(each.n != each.out.shape[-1] and not each.activation.gated for each in problems):
             return "cannot apply the gradient of a gated activation"
-        if sum(map(_argument_words, problems)) > _MOST_ARGUMENT_WORDS:
+        passed = (*problems[: hidden_count(problem)], problems[-1])
+        if sum(map(_argument_words, passed)) > _MOST_ARGUMENT_WORDS:
             return "has no room for the arguments of so many layers"
         if not any(_shape_of(context, problem, name) for name in FORMS):
             return "has no room for so many layers in shared memory"

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fuselt._backends.network.shape import CHUNK, Shape
+from fuselt._backends.network.shape import CHUNK, Shape, epilogue_of, formula_of, hidden_count
 from fuselt._dtypes import BFLOAT16, FLOAT32, HALVES
 from fuselt._jit.arguments import Extent, Matrix, epilogue_arguments
-from fuselt._jit.formulas import EpilogueFormula
 from fuselt._jit.kernel import Constant, declarations
 from fuselt._jit.wgmma import Place, wgmma_source
 from fuselt._passes.activation_backward import sum_columns
@@ -42,11 +41,6 @@ class Prefetched(NamedTuple):
         return cls(Matrix.of(view), stride if is_dense else 0)
 
 
-def _epilogue_of(layer: Layer) -> Epilogue:
-    """Return what follows the bias, which the kernel adds itself."""
-    return layer.problem.epilogue.with_operands(bias=None)
-
-
 def _has_whole_vectors(view: View, branches: int) -> bool:
     """Return True if 16-byte accesses are safe. Scratch and `saved` have padded rows."""
     width, is_ours = VECTOR_BYTES // view.dtype.itemsize, view.buffer in (SCRATCH, SAVED_OPERAND)
@@ -54,9 +48,9 @@ def _has_whole_vectors(view: View, branches: int) -> bool:
     return is_whole and all_aligned([view], 1)
 
 
-def _constants_of(layer: Layer, *, is_last: bool) -> dict[str, Constant]:
+def _constants_of(layer: Layer) -> dict[str, Constant]:
     """Return the members of a layer's `Segment`, but for those that say where it is."""
-    problem, epilogue = layer.problem, _epilogue_of(layer)
+    problem, epilogue = layer.problem, epilogue_of(layer)
     bias, branches, n = (
         problem.epilogue.array("bias"),
         problem.activation.branches,
@@ -87,17 +81,15 @@ def _constants_of(layer: Layer, *, is_last: bool) -> dict[str, Constant]:
         "IS_PLAIN_RELU": problem.activation is RELU
         and problem.dtype in HALVES
         and not epilogue.saves,
-        "IS_LAST": is_last,
     }
 
 
 def _segments(network: Network, shape: Shape) -> Iterator[str]:
     """Yield the definition of each `Segment`."""
-    layers, first = network.layers, 0
+    layers, first, hidden = network.layers, 0, hidden_count(network)
     described = [
-        _constants_of(layer, is_last=index == len(layers) - 1)
-        | {"IS_RESIDENT": shape.layers[index].is_resident}
-        for index, layer in enumerate(layers)
+        _constants_of(layer) | {"IS_HIDDEN": index < hidden, "IS_RESIDENT": own.is_resident}
+        for index, (layer, own) in enumerate(zip(layers, shape.layers, strict=True))
     ]
     yield "template <int> struct Segment;"
     for number, (constants, same) in enumerate(itertools.groupby(described)):
@@ -105,6 +97,7 @@ def _segments(network: Network, shape: Shape) -> Iterator[str]:
         place = {
             "FIRST": first,
             "COUNT": count,
+            "IS_LAST": first + count == len(layers),
             "BYTES": shape.weight_bytes(shape.layers[first]),
             "FIRST_BYTE": shape.first_bytes[first],
             "FIRST_COLUMN": shape.first_columns[first],
@@ -129,7 +122,7 @@ def add_launches(
 ) -> None:
     """Add the kernel, and a launch for each layer whose columns it has partly summed."""
     layers, problems = network.layers, [layer.problem for layer in network.layers]
-    x, (*hidden, last) = problems[0].a, [*map(_epilogue_of, layers)]
+    x, arguments = problems[0].a, [_arguments_of(epilogue_of(layer)) for layer in layers]
     blocks, threads = (
         shape.blocks(upper(x.shape[0]), sm_count),
         32 * (shape.consumer_warps + shape.producer_warps),
@@ -175,8 +168,8 @@ def add_launches(
             "x": Prefetched.of(x),
             "weights": tuple(Matrix.of(each.b.by_lines()) for each in problems),
             "biases": tuple(Matrix.of(each.epilogue.array("bias")) for each in problems),
-            "hidden": tuple(map(_arguments_of, hidden)),
-            "last": _arguments_of(last),
+            "hidden": tuple(arguments[: hidden_count(network)]),
+            "last": arguments[-1],
             "saved": tuple(map(Prefetched.of, saved if any(saved) else [None])),
             "column_sums": Matrix.of(sums),
         },
@@ -186,10 +179,7 @@ def add_launches(
         ),
         work=lambda: work,
         summary=f"{len(layers)} layers of {widths}, on {shape.form.instruction}",
-        scopes={
-            name: EpilogueFormula.of(epilogue, FLOAT32, epilogue.out.dtype)
-            for name, epilogue in (("hidden", hidden[0]), ("last", last))
-        },
+        scopes={"hidden": formula_of(layers[0]), "last": formula_of(layers[-1])},
         preamble="\n".join(_segments(network, shape)),
         compute_type=full_compute_type(FLOAT32),
     )

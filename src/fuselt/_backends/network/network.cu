@@ -3,7 +3,8 @@
 // so the activations never leave the registers. The weights are in shared memory; see weights.cuh.
 //
 // A layer is computed CHUNK columns at a time, so that few accumulators are live at once. Its
-// epilogue is in the namespace `hidden`, or `last` for the last layer. The same kernel runs a
+// epilogue is in the namespace `hidden` if S::IS_HIDDEN, and otherwise in `last`. A last layer that
+// is like the one before counts as hidden, so that they share their code. The same kernel runs a
 // backward pass, as a network of the transposed weights whose activations are gradients.
 //
 // `Segment<I>` describes COUNT consecutive layers of one shape, from layer FIRST on, which share
@@ -80,13 +81,13 @@ __forceinline__ void run_chunks(const Arguments& p, int layer, const Rows& rows,
   LaneTile<float, COLUMNS> z[S::BRANCHES];
   Product<S, LEFT, COLUMNS>().compute(p, layer, weights, inputs, z);
   auto& out = memory.out;
-  if constexpr (S::IS_LAST) last::evaluate_epilogue(p.last, memory, z);
+  if constexpr (!S::IS_HIDDEN) last::evaluate_epilogue(p.last, memory, z);
   else if constexpr (S::IS_PLAIN_RELU)
     memory.template store<0>(p.hidden[layer].out, 0, rectified<Source>(z[0]));
   else hidden::evaluate_epilogue(p.hidden[layer], memory, z);
   if constexpr (S::SUMS_COLUMNS)
     add_column_sums<COLUMNS>(column_offset<S>(layer) + LEFT, rows, out);
-  if constexpr (!S::IS_LAST) {
+  if constexpr (S::IS_HIDDEN) {
     // An activation of padding need not be zero, or even finite.
 #pragma unroll
     for (int i = 0; i < LANE_ROWS * COLUMNS / 4; ++i)
@@ -121,16 +122,18 @@ __forceinline__ void run_segments(const Arguments& p, const Rows& rows, Weights&
                                   Inputs<Segment<I>::K> inputs) {
   using S = Segment<I>;
   auto run = [&](int layer) {
-    if constexpr (READS_SAVED)
-      prefetch(p.saved[S::IS_LAST ? 0 : layer + 1], S::IS_LAST ? next_pass(p, rows) : rows);
+    if constexpr (READS_SAVED) {
+      bool is_last = S::IS_LAST && layer == S::FIRST + S::COUNT - 1;
+      prefetch(p.saved[is_last ? 0 : layer + 1], is_last ? next_pass(p, rows) : rows);
+    }
     LaneTile<Source, padded(S::N)> outputs;
-    Rows own =
-        rows;  // which is hidden from the compiler, or it would hoist the addresses and spill
+    // The compiler must not know the rows, or it would hoist their addresses and spill.
+    Rows own = rows;
     asm volatile("" : "+l"(own.top), "+r"(own.count));
     run_chunks<S>(p, layer, own, weights, inputs, outputs);
     return outputs;
   };
-  if constexpr (S::IS_LAST) {
+  if constexpr (S::COUNT == 1 && S::IS_LAST) {
     run(S::FIRST);
   } else if constexpr (S::COUNT == 1) {
     run_segments<I + 1>(p, rows, weights, Inputs<S::N>(run(S::FIRST)));
@@ -138,7 +141,7 @@ __forceinline__ void run_segments(const Arguments& p, const Rows& rows, Weights&
 #pragma unroll 1
     for (int layer = S::FIRST; layer < S::FIRST + S::COUNT; ++layer)
       inputs = Inputs<S::N>(run(layer));
-    run_segments<I + 1>(p, rows, weights, inputs);
+    if constexpr (!S::IS_LAST) run_segments<I + 1>(p, rows, weights, inputs);
   }
 }
 

@@ -4,11 +4,13 @@ import itertools
 from typing import NamedTuple
 
 from fuselt._dtypes import FLOAT32, DType
+from fuselt._jit.formulas import EpilogueFormula
 from fuselt._jit.wgmma import SWIZZLE_BYTES
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.target import Target
 from fuselt._plan.work import activation_instructions
-from fuselt._problem.network import Network, is_stored
+from fuselt._problem.epilogue import Epilogue
+from fuselt._problem.network import Layer, Network, is_stored
 from fuselt._problem.sizes import ceil_div, round_up, static
 
 CHUNK = 64  # the product's columns that a warp computes at a time. wgmma is slow with fewer
@@ -64,6 +66,29 @@ class Form(NamedTuple):
 FORMS = {str(form): form for form in (Form(True, 16), Form(False, 16), Form(False, 32))}
 
 
+def epilogue_of(layer: Layer) -> Epilogue:
+    """Return what follows the bias, which the kernel adds itself."""
+    return layer.problem.epilogue.with_operands(bias=None)
+
+
+def formula_of(layer: Layer) -> EpilogueFormula:
+    """Return the generator of the layer's epilogue."""
+    return EpilogueFormula.of(epilogue_of(layer), FLOAT32, layer.problem.out.dtype)
+
+
+def hidden_count(network: Network) -> int:
+    """Return how many layers have the hidden layers' epilogue. That may include the last.
+
+    A backward pass with no `dx` ends in such a layer. With another copy of a wide layer's code, the
+    kernel outgrows the instruction cache, and takes twice as long.
+    """
+    pair = network.layers[-2:]
+    widths = {size for each in pair for size in (each.problem.k, each.problem.out.shape[-1])}
+    epilogues = {(formula_of(each), is_stored(each.problem.out)) for each in pair}
+    is_alike = len(widths) == len(epilogues) == 1
+    return len(network.layers) - 1 + is_alike
+
+
 def _spare_registers(network: Network, form: Form) -> int:
     """Return what a thread needs for addresses, operands in flight and the activation."""
     epilogues = [layer.problem.epilogue for layer in network.layers]
@@ -108,8 +133,8 @@ class Shape(NamedTuple):
             form, problems[0].dtype, layers, sums_columns, _spare_registers(network, form), 0
         )
         if shape.total_bytes > target.shared_bytes:
-            # The first and last layers are usually small, and often slow to load.
-            shape = shape._streaming(target, range(1, len(layers) - 1))
+            # The first layer and an output layer are usually small, and often slow to load.
+            shape = shape._streaming(target, range(1, hidden_count(network)))
             if shape.stages < _GOOD_STAGES:
                 shape = shape._streaming(target, range(len(layers)))
             if shape.stages < _LEAST_STAGES:

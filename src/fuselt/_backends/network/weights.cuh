@@ -19,6 +19,13 @@
 constexpr int PARTS = part_count<Source>, CHUNK = 64;
 constexpr int LOADERS = STREAMS && !USES_WGMMA ? 32 : 128;  // the threads that load one chunk
 
+// compute-sanitizer checks what mma.sync reads, and cannot follow one lane's arrival for its warp.
+constexpr int WARP_ARRIVALS = USES_WGMMA ? 1 : 32;
+
+__forceinline__ void arrive_as_lane(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // The columns of a layer's product, after padding.
 template <class S>
 constexpr int PRODUCT_COLUMNS = S::BRANCHES * padded(S::N);
@@ -149,7 +156,8 @@ __forceinline__ void finish_loads() {
 // Load the biases and the resident weights. The whole block must call this.
 // Different warps take different chunks and biases, so that the loads' latencies overlap.
 __forceinline__ void prepare_weights(const Arguments& p) {
-  if (STREAMS && threadIdx.x == 0) Ring::initialize(CONSUMER_WARPS, LOADERS / 32);
+  if (STREAMS && threadIdx.x == 0)
+    Ring::initialize(CONSUMER_WARPS * WARP_ARRIVALS, LOADERS / 32 * WARP_ARRIVALS);
   u32 number = 0;
   for_each_chunk<true>(p, [&](int offset, auto load) {
     if (number++ % (THREADS / LOADERS) == threadIdx.x / LOADERS) load(offset);
@@ -179,7 +187,11 @@ __forceinline__ void stream_weights(const Arguments& p, i64 passes) {
   constexpr int LAG = STAGES > 2 && PARTS == 1;
   Ring ring(0), filling(0);
   bool is_first = true;
-  auto mark_full = [&] { __syncwarp(), filling.mark_full(), filling.advance(); };
+  auto mark_full = [&] {
+    if constexpr (USES_WGMMA) __syncwarp(), filling.mark_full();
+    else arrive_as_lane(filling.full_barrier());
+    filling.advance();
+  };
 #pragma unroll 1
   for (; passes > 0; --passes)
     for_each_chunk<false>(p, [&](int, auto load) {
@@ -226,7 +238,12 @@ class Weights {
 
   template <class S>
   __forceinline__ void release() {
-    if constexpr (!S::IS_RESIDENT) __syncwarp(), ring.release(), ring.advance();
+    if constexpr (!S::IS_RESIDENT) {
+      __syncwarp();
+      if constexpr (USES_WGMMA) ring.release();
+      else arrive_as_lane(ring.full_barrier() + 8 * STAGES);  // the stage's `empty` barrier
+      ring.advance();
+    }
   }
 
   __forceinline__ void skip_pass() {

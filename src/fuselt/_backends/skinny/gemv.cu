@@ -16,10 +16,11 @@ constexpr bool GATED = BRANCHES == 2;
 constexpr int VECTOR_WIDTH = 16 / sizeof(Source), K_STEP = 4 * VECTOR_WIDTH;
 constexpr int GROUP_ROWS = GATED ? 8 : 8 * TILES;
 constexpr int FEW_LOADS = is_half<Source> ? FEW / 8 : FEW;
-// Whether the loads of `few` are issued together with the loads of `tall`. With more loads than
-// this, doing so would take too many registers.
+// Whether the loads of `few` are issued together with the loads of `tall`. With more than two
+// loads of `few` in each step along K, that would take too many registers.
 constexpr bool LOADS_FEW_EARLY = ALIGNED && FEW_LOADS <= 2;
-constexpr i64 PREFETCH_BYTES = 2048;  // per row of `tall`; more slows down the real loads
+// The bytes of each row of `tall` that are prefetched to L2. Any more slows the main loop's loads.
+constexpr i64 PREFETCH_BYTES = 2048;
 // One lane's 16 bytes of a row, which are consecutive along K.
 using Terms = Vector<Source, VECTOR_WIDTH>;
 
@@ -38,14 +39,15 @@ __forceinline__ void accumulate(Accumulator (&sums)[N], const Terms (&few)[FEW_L
   }
 }
 
-// Without this launch bound, the compiler may use slightly too many registers for four blocks per
-// SM.
+// The second argument is `__launch_bounds__`'s least number of blocks per SM, or 0 for none. Without
+// it, the compiler may use slightly too many registers for four blocks to fit.
 KERNEL(Arguments p, ALIGNED && TILES == 1 && FEW_LOADS == 1 ? 4 : 0) {
   __shared__ Accumulator partial[THREADS / 32][TILES][FEW][8];
   const Extent& extent = p.extent;
   i64 tall_rows = TALL_IS_A ? extent.rows : extent.columns;
   int few_rows = TALL_IS_A ? extent.columns : extent.rows;
-  int g = threadIdx.x / 4, t = threadIdx.x % 4;  // as in vector_mma.cuh
+  // g is the lane's row in the tile, and t says which 16 bytes along K it loads (vector_mma.cuh).
+  int g = threadIdx.x / 4, t = threadIdx.x % 4;
   i64 top = (blockIdx.x * i64(blockDim.z) + threadIdx.z) * GROUP_ROWS;
   // The grid is sized for the largest shape that shares this launch plan, so some blocks may be
   // idle.
