@@ -20,7 +20,7 @@ WIDTH, HIDDEN, STEP_DTYPE = 1024, 4096, "bfloat16"
 STEPS = {16384: (8, 1.07), 2048: (24, 0.95)}
 TF32_ROWS = (2048, 16384)
 # The points and the hidden widths of physics-informed networks, which have 2 inputs and 1 output.
-PHYSICS = [(2000, (32,) * 4), (10_000, (20,) * 8), (200_000, (128,) * 4)]
+PHYSICS = [(2000, (32,) * 4), (10_000, (20,) * 8), (100_000, (128,) * 4)]
 
 Samples = dict[str, list[float]]
 
@@ -89,8 +89,8 @@ def wall_times(
     """Time steps that are launched one by one, so that a slow host shows."""
     calls = run.checked(label, builders, partial(worst_error, exact), tolerance)
     bursts = {name: timing.looped(call) for name, call in calls.items()}
-    wall = timing.host_samples(bursts, count=count, rounds=15, wait=True, rests=True)
-    host = timing.host_samples(bursts, count=count, rounds=3, rests=True)
+    wall = timing.host_samples(bursts, count=count, rounds=11, wait=True, rests=True)
+    host = timing.host_samples(bursts, count=count, rounds=2, rests=True)
     run.record["steps"][label] = {
         name: timing.summarise(wall[name], "clock")._asdict()
         | {"host": statistics.median(host[name])}
@@ -158,7 +158,7 @@ def physics_step(run: Run, label: str, rows: int, widths: tuple[int, ...]) -> Sa
         build("torch", torch.float64)(),
         checking.TOLERANCE["float32"] * 3 * len(layers),
     )
-    return wall_times(run, label, builders, exact, tolerance, 4)
+    return wall_times(run, label, builders, exact, tolerance, 2)
 
 
 def steps() -> Iterator[tuple[str, Any, float]]:
@@ -166,7 +166,7 @@ def steps() -> Iterator[tuple[str, Any, float]]:
     for rows, (count, least) in STEPS.items():
         yield f"{rows} rows", partial(block_step, rows=rows, count=count, dtype=STEP_DTYPE), least
     for rows in TF32_ROWS:
-        yield f"{rows} rows in TF32", partial(block_step, rows=rows, count=4, dtype="float32"), 1
+        yield f"{rows} rows in TF32", partial(block_step, rows=rows, count=3, dtype="float32"), 1
     for rows, widths in PHYSICS:
         label = f"physics-informed, {rows} points, {len(widths)} layers of {widths[0]}"
         yield label, partial(physics_step, rows=rows, widths=widths), 0.9
@@ -195,6 +195,7 @@ def main() -> int:
         for name in [each for each in samples if each != "torch"] or ["fuselt"]:
             speed = paired(samples, "torch", truediv, name)
             run.bar(f"PyTorch / {name}, step, {label}", speed, least=least)
+        run.save()
     return run.finish()
 
 

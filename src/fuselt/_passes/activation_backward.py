@@ -14,7 +14,7 @@ from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import MAX_GRID, THREADS, add_kernel, all_aligned, vector_width
 from fuselt._plan.steps import LaunchShape
 from fuselt._plan.target import Target
-from fuselt._plan.work import elementwise_work
+from fuselt._plan.work import Work, elementwise_work
 from fuselt._problem.activations import IDENTITY, Activation
 from fuselt._problem.sizes import ceil_div
 from fuselt._problem.variables import ONE, Double, Scalar
@@ -91,6 +91,16 @@ def sum_columns(builder: Builder, matrix: View, out: View, *, accumulates: bool 
     activation_backward(builder, job)
 
 
+def _work_of(target: Target, job: ActivationBackward, shape: LaunchShape) -> Work:
+    instructions = job.dy.max_elements * job.activation.derivative_instructions
+    views = filter(None, (job.dy, job.saved, job.dz))
+    work = elementwise_work(target, "gradient", views, instructions)
+    # With column sums, each thread goes down its rows one load after another.
+    steps = ceil_div(job.dy.max_shape[0], shape.grid[1] * shape.block[1] * _UNROLL)
+    sums = {"sums": job.column_sums is not None, "steps": steps}
+    return work._replace(serial={**work.serial, **sums})
+
+
 def _add_launch(builder: Builder, job: ActivationBackward, shape: LaunchShape, width: int) -> None:
     activation, work_type, sums = job.activation, accumulator(job.dtype), job.column_sums
     z = None if activation.sign_suffices else job.saved
@@ -124,9 +134,7 @@ def _add_launch(builder: Builder, job: ActivationBackward, shape: LaunchShape, w
             **{name: Matrix.of(view) for name, view in arrays.items()},
         },
         writes=filter(None, (job.dz, sums)),
-        work=lambda: elementwise_work(
-            builder.target, "epilogue", filter(None, (job.dy, job.saved, job.dz))
-        ),
+        work=lambda: _work_of(builder.target, job, shape),
         summary=" and ".join(name for name, present in parts.items() if present),
         formula=GradientFormula(activation, work_type, job.dtype, array_types),
     )

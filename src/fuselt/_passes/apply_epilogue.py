@@ -47,7 +47,7 @@ def apply_epilogue(
         work=lambda: elementwise_work(
             builder.target,
             "epilogue",
-            arrays,
+            arrays if product else arrays[:-1],
             result.max_elements * activation_instructions(epilogue, result.dtype),
         ),
         summary=str(epilogue),

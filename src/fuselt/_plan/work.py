@@ -126,18 +126,19 @@ def elementwise_work(
 ) -> Work:
     """Return the work of a kernel that reads or writes each of `views` once.
 
-    `instructions` is the total of its arithmetic, over all the elements.
+    A view that is updated in place is listed twice. `instructions` is the total of the kernel's
+    arithmetic, over all the elements.
     """
-    sizes = {view: view.max_bytes for view in views}
-    by_columns = sum(size for view, size in sizes.items() if view.is_column_major)
-    total = sum(sizes.values())
+    views = [*views]
+    by_columns = sum(view.max_bytes for view in views if view.is_column_major)
+    total = sum(view.max_bytes for view in views)
     traffic = Traffic.of(
         target,
         total,
         transposed=min(by_columns, total - by_columns),
-        unaligned=sum(size for view, size in sizes.items() if not _has_aligned_lines(view)),
+        unaligned=sum(view.max_bytes for view in views if not _has_aligned_lines(view)),
     )
-    largest = max(sizes, key=lambda view: view.max_elements)
+    largest = max(views, key=lambda view: view.max_elements)
     elements, line = largest.max_elements / target.sm_count, largest.by_lines().max_shape[-1]
     is_unaligned = traffic.counts["unaligned"] > 0
     arithmetic = {

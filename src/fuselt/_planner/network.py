@@ -27,9 +27,6 @@ BY_LAYERS = "layer by layer"
 _BAND_MULTIPLE = 256
 # With a few rows the GPU waits for the host, which takes this long to launch each layer.
 _LAYER_HOST_US = 4.0
-# A gradient's pass shares the estimate of the other elementwise kernels. On an H100 it takes longer
-# than that, by the time to read this share of its result.
-_PASS_EXTRA_READS = 0.5
 
 
 def plan_network(builder: Builder, network: Network) -> None:
@@ -177,8 +174,7 @@ def _plan_layer(builder: Builder, layer: Layer) -> None:
     problem, activation = layer.problem, layer.problem.activation
     routes: list[Route[Problem]] = [Route("gradient in the epilogue", in_the_epilogue)]
     if isinstance(activation, Gradient):
-        extra_us = _PASS_EXTRA_READS * problem.out.max_bytes / builder.target.peak_bytes_per_us
         routes = [] if activation.of.gated else routes
-        routes.append(Route("gradient in a pass", in_a_pass, extra_us=extra_us))
+        routes.append(Route("gradient in a pass", in_a_pass))
     # The two routes round differently, so the row count must not choose between them.
     take_cheapest(builder, problem, routes[-1:] if builder.options.batch_invariant else routes)

@@ -60,7 +60,8 @@ def linear(
         return y if residual is None else y + residual
     history = _second_order.count_call(weight) if needs_graph and binding else None
     if why_plain and binding:
-        _layer.check(binding, x, weight, bias, residual)
+        if why_plain != _routing.SECOND_ORDER:  # which fused calls have just checked, at less cost
+            _layer.check(binding, x, weight, bias, residual)
         return _plain.writable(_plain.layer(binding, x, weight, bias, residual))
     x, weight, bias = _routing.autocast((x, weight, bias))
     fused = residual if residual is None or residual.dtype == x.dtype else None

@@ -56,7 +56,8 @@ def mlp(
         return _plain.network(activations, *operands, layer=_one_layer)
     history = _second_order.count_call(operands[1]) if needs_graph else None
     if why_plain:
-        _network.check(network, operands)
+        if why_plain != _routing.SECOND_ORDER:  # as in `linear`
+            _network.check(network, operands)
         return _plain.writable(_plain.network(network.bindings, *operands))
     operands = _routing.autocast(operands)
     if _routing.is_under_a_mode():

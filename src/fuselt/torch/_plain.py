@@ -76,13 +76,14 @@ def layer(
     binding: Binding, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
 ) -> Tensor:
     """Compute ``activation(x @ weight.T + bias) + residual``."""
-    activation, dtype = binding.activation, torch.promote_types(x.dtype, weight.dtype)
-    if dtype != torch.float64 and _is_autocast(x):
+    dtype = x.dtype
+    is_uniform = weight.dtype == dtype and (bias is None or bias.dtype == dtype)
+    dtype = dtype if is_uniform else torch.promote_types(dtype, weight.dtype)
+    widens = dtype in _HALVES and _rounding_spoils(binding.activation, dtype)
+    if (is_uniform and not widens) or (dtype != torch.float64 and _is_autocast(x)):
         z = functional.linear(x, weight, bias)
         dtype = z.dtype
-    elif (
-        dtype in _HALVES and type(weight) in ORDINARY_TYPES and _rounding_spoils(activation, dtype)
-    ):
+    elif widens and type(weight) in ORDINARY_TYPES:
         z = pre_activation(x, weight, _converted(bias, dtype), torch.float32)
     else:
         z = pre_activation(x, weight, bias, dtype)
