@@ -47,22 +47,26 @@ def shapes(record: Record) -> Figure | None:
 
 
 def overview(layers: Record, calls: Record) -> Figure:
-    """Draw the activated layers of `shapes`, over every call of `broad` by its kind."""
-    activated = [row for row in by_group(layers)["activated"] if row["speedup"]["fuselt"]]
+    """Draw the layers of `float32`, over every call of `broad` by its kind."""
+    rows = [row for row in layers["speeds"] if row["cupy_us"]]
     kinds: dict[str, list[float]] = {}
     for row in calls["calls"]:
         kinds.setdefault(row["kind"], []).append(row["speed"])
     kinds = dict(sorted(kinds.items(), key=lambda item: -statistics.median(item[1])))
-    figure = Figure(figsize=(8, 6.8), layout="constrained")
-    top, bottom = figure.subplots(2, height_ratios=[len(activated), len(kinds)])
+    figure = Figure(figsize=(8, 7.4), layout="constrained")
+    top, bottom = figure.subplots(2, height_ratios=[len(rows), len(kinds)])
 
-    names = [f"{row['name']}  {row['size']}" for row in activated]
-    speeds = [row["speedup"]["fuselt"] for row in activated]
-    bars = top.barh(names, speeds, 0.6, color=COLOURS["installed"])
-    top.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-    top.set_title("Layers with GELU, SiLU or a gate", loc="left", fontsize=10)
-    top.set_xlabel("times as fast as eager PyTorch")
-    top.margins(x=0.08)
+    series = [(-0.2, "CuPy", "cupy_us", "installed"), (0.2, "PyTorch", "torch_us", "tuned")]
+    for shift, peer, key, colour in series:
+        speeds = [row[key] / row["us"] for row in rows]
+        places = [place + shift for place in range(len(rows))]
+        bars = top.barh(places, speeds, 0.4, color=COLOURS[colour], label=peer)
+        top.bar_label(bars, fmt="%.2f", padding=2, fontsize=6.5)
+    top.set_yticks(range(len(rows)), [row["size"] for row in rows])
+    top.legend(title="against", fontsize=8, title_fontsize=8, frameon=False)
+    top.set_title("float32 layers with a bias and ReLU, by default", loc="left", fontsize=10)
+    top.set_xlabel("times as fast")
+    top.margins(x=0.2)
 
     for place, speeds in enumerate(kinds.values()):
         heights = [place + 0.6 * (index * 0.618 % 1 - 0.5) for index in range(len(speeds))]

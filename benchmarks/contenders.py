@@ -93,9 +93,9 @@ def with_torch_fused(activation: str | None, operands: Arrays) -> timing.Call | 
 
 
 def with_cupy(activation: str | None, operands: Arrays) -> timing.Call | None:
-    """Return None where CuPy would need more launches than PyTorch, or lacks the type."""
+    """Return None where CuPy lacks the type, or has no ufunc for the activation."""
     a, b, *terms = operands.values()
-    if activation or "dy" in operands or a.dtype.name == "bfloat16":
+    if activation not in (None, "relu") or "dy" in operands or a.dtype.name == "bfloat16":
         return None
     b = b.T if "x" in operands else b
 
@@ -103,7 +103,7 @@ def with_cupy(activation: str | None, operands: Arrays) -> timing.Call | None:
         y = a.dot(b) if b.ndim <= 2 else a @ b
         for term in terms:
             y += term
-        return y
+        return cupy.maximum(y, 0, out=y) if activation else y
 
     return product
 

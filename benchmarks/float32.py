@@ -1,4 +1,4 @@
-"""float32 and complex64 as installed, against PyTorch with TF32 off: the speed, and the error."""
+"""The speed and error of float32 and complex64, against CuPy and PyTorch with TF32 off."""
 
 import statistics
 import sys
@@ -19,6 +19,7 @@ LAYERS = [
     (2048, 384, 1536), (1024, 1024, 1024), (8192, 288, 96), (16384, 64, 16384),
     (262144, 256, 256), (1048576, 128, 128), (1048576, 64, 64),
 ]  # fmt: skip
+RELU_LAYERS = "layers with ReLU"
 BF16X3 = {"fp32_precision": "bf16x3"}
 SEARCH, SEARCH_BAND = (16384, 128, 131072), 2048
 SEARCH_MS = 15.8 / 3  # on Hopper, a third of the time of the FMA route, which other GPUs take
@@ -37,7 +38,7 @@ def product(a: Any, b: Any, dtype: str = "float32") -> Call:
 def works() -> Iterator[tuple[str, float, Call, dict[str, str]]]:
     """Yield each call with its group, the group's bar and fuselt's options."""
     for size in LAYERS:
-        yield "layers with ReLU", 2.4, layer(*size, "relu"), {}
+        yield RELU_LAYERS, 2.4, layer(*size, "relu"), {}
     orders = dense(4096, 4096), dense(4096, 4096).T
     for call in (product(a, b) for a in orders for b in orders):
         yield str(call), 2.5, call, {}
@@ -57,9 +58,10 @@ def works() -> Iterator[tuple[str, float, Call, dict[str, str]]]:
 
 
 def speed_row(run: Run, label: str, calls: dict[str, timing.Call]) -> dict[str, Any]:
-    us = run.times(label, calls, rounds=5)["us"]
+    us = run.times(label, calls, rounds=5, eager=["cupy"])["us"]
     peer = fastest(us, "torch")
-    return {"call": label, "us": us["fuselt"], "torch_us": peer, "speed": peer / us["fuselt"]}
+    times = {"us": us["fuselt"], "cupy_us": us.get("cupy"), "torch_us": peer}
+    return {"call": label, **times, "speed": peer / us["fuselt"]}
 
 
 def time_works(run: Run) -> None:
@@ -68,8 +70,12 @@ def time_works(run: Run) -> None:
         label = " ".join([str(call), *options.values()])
         with run.attempt(label):
             calls = checked(run, call)
-            calls.pop("cupy", None)  # it cannot be captured, and runs PyTorch's kernel
+            if group != RELU_LAYERS:  # a bare product of CuPy's runs PyTorch's kernel
+                calls.pop("cupy", None)
             row = speed_row(run, label, calls | {"fuselt": under(options, calls["fuselt"])})
+            if group == RELU_LAYERS:
+                (m, k), (n, _) = (call.operands[name].shape for name in ("x", "weight"))
+                row["size"] = f"{m}x{k}x{n}"
             run.record["speeds"].append(row)
             speeds.setdefault((group, bar), []).append(row["speed"])
     for (group, bar), values in speeds.items():

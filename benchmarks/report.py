@@ -81,10 +81,10 @@ def main() -> None:
             draw(record, target.with_suffix(".png"))
     if not find_spec("matplotlib"):
         print("No charts: they need matplotlib.")
-    elif {"shapes", "broad"} <= records.keys():
+    elif {"float32", "broad"} <= records.keys():
         from benchmarks.charts import overview
 
-        overview(records["shapes"], records["broad"]).savefig(arguments.out / "speed.png", dpi=130)
+        overview(records["float32"], records["broad"]).savefig(arguments.out / "speed.png", dpi=130)
 
 
 if __name__ == "__main__":

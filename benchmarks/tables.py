@@ -298,9 +298,13 @@ def float32(record: Record) -> Iterator[Table]:
 
     yield Table(
         "Times, us",
-        ["call", "fuselt", "PyTorch", "speed"],
+        ["call", "fuselt", "CuPy", "PyTorch", "speed"],
         [
-            [row["call"], cell(row["us"]), cell(row["torch_us"]), cell(row["speed"], ".2f")]
+            [
+                row["call"],
+                *(cell(row[n]) for n in ("us", "cupy_us", "torch_us")),
+                cell(row["speed"], ".2f"),
+            ]
             for row in record.get("speeds", ())
         ],
     )

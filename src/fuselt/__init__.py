@@ -19,7 +19,7 @@ from fuselt._errors import (
 from fuselt._options import Options
 from fuselt._settings import get_options, options, set_options
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CublasError",

@@ -1,6 +1,7 @@
 """Many threads at once, each with its own operands of one shape."""
 
 import contextlib
+import sysconfig
 
 import numpy as np
 import pytest
@@ -143,3 +144,9 @@ def test_threads_make_the_first_calls_of_a_process_together(backend):
         assert len(made) == len(set(made)) > 0
     """
     run_python(code)
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="this Python has a GIL")
+def test_a_free_threaded_python_turns_the_gil_on():
+    """The plan cache and the streams' events rely on it."""
+    assert run_python("import sys, fuselt; print(sys._is_gil_enabled())").stdout == "True\n"
