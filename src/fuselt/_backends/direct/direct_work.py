@@ -106,16 +106,7 @@ def direct_work(target: Target, problem: Problem, tiling: Tiling) -> Work:
     }
     l2 = {"fetched bytes": blocks_per_sm * block_rows * k * problem.dtype.itemsize / tiling.parts}
     kernel = f"direct {type_label(problem.dtype)}"
-    work = product_work(
-        target,
-        problem,
-        kernel,
-        serial,
-        latency,
-        issue,
-        l1,
-        l2,
-        is_specialised=not tiling.is_general,
-    )
+    counts = serial, latency, issue, l1, l2
+    work = product_work(target, problem, kernel, *counts, is_specialised=not tiling.is_general)
     is_rare = has_many_alignments(problem) and upper(problem.m) > 1 and not tiling.is_general
     return work._replace(reuse=Reuse.RARE) if is_rare else work

@@ -61,8 +61,7 @@ SWEEP_TILES = {
 def _form_of(view: View, rows: Size, dtype: DType) -> PanelForm:
     """Return one of the few forms that between them serve every layout."""
     if dtype in HALVES:
-        form = PanelForm.of(view, rows)
-        return form._replace(width=2) if form.width == 4 else form
+        return PanelForm.of(view, rows).general_for_halves()
     width = load_width(view, view.shape[-1])
     return PanelForm(True, width if width * dtype.itemsize == VECTOR_BYTES else 1)
 
@@ -134,14 +133,10 @@ class Sweep:
         target, problem, tile, span = self._target, self._problem, self._tile, self._span_tiles
         dtype, (m, _, k) = problem.dtype, problem.max_mnk
         blocks = ceil_div(self._down * ceil_div(self._across, span), target.sm_count)
-        waves, warps = (
-            ceil_div(blocks, self._blocks_per_sm),
-            min(tile.warps, ceil_div(m, tile.warp_m)),
-        )
-        elements, a_loads = (
-            tile.warp_m * self._columns / 32,
-            1 / span if self._steps <= _A_STAGES else 1,
-        )
+        waves = ceil_div(blocks, self._blocks_per_sm)
+        warps = min(tile.warps, ceil_div(m, tile.warp_m))
+        elements = tile.warp_m * self._columns / 32
+        a_loads = 1 / span if self._steps <= _A_STAGES else 1
         terms = ceil_div(k, self._stage_k // 4) * (self._stage_k // 4)
         copied = a_loads * tile.m / self._a.width + tile.n / self._b.width
         products = tile.warp_m * tile.n * terms / target.products_per_clock(dtype)

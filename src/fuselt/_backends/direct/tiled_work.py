@@ -29,11 +29,8 @@ class TiledWork:
 
     def __call__(self, layout: TiledLayout) -> Work:
         """Count what the busiest SM does."""
-        target, problem, (tile, a, b, vector_width, is_general) = (
-            self._target,
-            self._problem,
-            layout,
-        )
+        target, problem = self._target, self._problem
+        tile, a, b, vector_width, is_general = layout
         dtype, (m, n, k) = problem.dtype, problem.max_mnk
         stage_k, blocks = tile.stage_k(dtype), ceil_div(tile.count(problem), target.sm_count)
         fitting = target.shared_bytes // SharedMemory.of(layout, dtype).total_bytes

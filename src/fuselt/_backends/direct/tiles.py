@@ -99,6 +99,10 @@ class PanelForm(NamedTuple):
             return cls(False, load_width(view.transposed(), rows))
         return cls(True, load_width(view, view.shape[-1]))
 
+    def general_for_halves(self) -> "PanelForm":
+        """Narrow 8-byte copies of a half type to 4 bytes. Narrowing the others would be slow."""
+        return self._replace(width=2) if self.width == 4 else self
+
     def shape(self, rows: int, stage_k: int, dtype: DType) -> tuple[int, int]:
         """Return a stage's lines and their pitch, which frees a warp's loads of bank conflicts."""
         padding = {FLOAT64: 4, COMPLEX128: 4 if self.is_k_major else 2}
@@ -128,8 +132,8 @@ class TiledLayout(NamedTuple):
     def general(self, dtype: DType) -> "TiledLayout":
         """Narrow the accesses to those of the nearest general kernel."""
         tile, a, b, vector_width, _ = self
-        if dtype in HALVES:  # narrow copies of these are slow, so only 8 bytes become 4
-            a, b = (form._replace(width=2) if form.width == 4 else form for form in (a, b))
+        if dtype in HALVES:
+            a, b = a.general_for_halves(), b.general_for_halves()
         elif min(a.width, b.width) * dtype.itemsize < VECTOR_BYTES:
             a, b, vector_width = a._replace(width=1), b._replace(width=1), 1
         return TiledLayout(tile, a, b, vector_width, is_general=True)

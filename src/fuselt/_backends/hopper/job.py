@@ -243,8 +243,10 @@ class Job(NamedTuple):
 
     def blocks(self, schedule: Schedule) -> int:
         """Return the size of the grid."""
-        most = self.sm_count - self.sm_count % schedule.cluster
-        return min(self.tiles(schedule), most)
+        return min(self.tiles(schedule), self._most_blocks(schedule))
+
+    def _most_blocks(self, schedule: Schedule) -> int:
+        return self.sm_count - self.sm_count % schedule.cluster
 
     def _down(self, schedule: Schedule, rows: int) -> int:
         """Count the ranges of that many rows, including the empty ones that complete a cluster."""
@@ -259,7 +261,7 @@ class Job(NamedTuple):
             return 1
         stays_in_l2 = tile.swept_m * self.k_bytes * self.sm_count <= self.target.l2_bytes // 2
         down, across = self._down(schedule, tile.swept_m), ceil_div(self.n, tile.n)
-        blocks = self.sm_count - self.sm_count % schedule.cluster
+        blocks = self._most_blocks(schedule)
         tiles = Tiles(down, across, tile.n // self.branches, blocks, not stays_in_l2)
         return tiles_per_span(self.reducer, tiles)
 

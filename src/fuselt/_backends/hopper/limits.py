@@ -21,13 +21,9 @@ def _weight_fits(options: Options, problem: Problem, *, presplits: bool) -> bool
     _, n, k = problem.max_mnk
     if presplits:
         reals = 2 if problem.dtype == COMPLEX64 else 1
-        steps, parts = (
-            ceil_div(k * problem.dtype.itemsize, SWIZZLE_BYTES),
-            part_count(options, problem.dtype),
-        )
-        return (
-            ceil_div(n * reals, GROUP_ROWS) * steps * group_bytes(parts) <= SCRATCH_FLOOR * 3 // 4
-        )
+        groups, parts = ceil_div(n * reals, GROUP_ROWS), part_count(options, problem.dtype)
+        steps = ceil_div(k * problem.dtype.itemsize, SWIZZLE_BYTES)
+        return groups * steps * group_bytes(parts) <= SCRATCH_FLOOR * 3 // 4
     size = forms_of(options, problem)[1].is_copied * problem.dtype.itemsize
     return size * round_up(n, 64 if n > 64 else 1) * round_up(k, 64) <= SCRATCH_FLOOR // 2
 

@@ -26,10 +26,8 @@ def _b_growth(job: Job, schedule: Schedule) -> float:
 
 def _traffic(job: Job, schedule: Schedule) -> Traffic:
     one_array = job.batches * job.m * job.n * job.result_bytes / job.branches
-    addends, weights = (
-        one_array * job.matrix_addends,
-        job.n * job.k_bytes * _b_growth(job, schedule),
-    )
+    addends = one_array * job.matrix_addends
+    weights = job.n * job.k_bytes * _b_growth(job, schedule)
     size = job.batches * (job.m * job.k_bytes + weights) + addends
     size += one_array * ((not job.reduces) + job.saves * job.branches)
     if job.reducer:
@@ -51,11 +49,8 @@ def work_of(job: Job, schedule: Schedule) -> Work:
     """Count what the kernel does."""
     sizes_vary = job.batches > 1 or (job.parts > 1 and job.has_ragged_sizes)
     job = job.under(schedule)
-    (tile, cluster, _, presplits), tiles, blocks = (
-        schedule,
-        job.tiles(schedule),
-        job.blocks(schedule),
-    )
+    tile, cluster, _, presplits = schedule
+    tiles, blocks = job.tiles(schedule), job.blocks(schedule)
     waves, sm_count = job.waves(schedule), job.target.sm_count
     busy, steps = tiles / waves / sm_count, waves * job.steps  # `busy` is a share of the SMs
 

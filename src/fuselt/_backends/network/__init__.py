@@ -61,10 +61,8 @@ class FusedLayers(Backend[Network]):
             return "would be taken for some row counts only, which batch_invariant forbids"
         if dtype not in (*HALVES, FLOAT32) or any(each.dtype != dtype for each in problems):
             return "multiplies in one half type, or in float32"
-        if any(each.out.dtype != dtype for each in problems[:-1]) or problems[-1].out.dtype not in (
-            *HALVES,
-            FLOAT32,
-        ):
+        *hidden, last = (each.out.dtype for each in problems)
+        if any(each != dtype for each in hidden) or last not in (*HALVES, FLOAT32):
             return "writes float16, bfloat16 and float32"
         widths = [upper(size) for each in problems for size in (each.k, each.out.shape[-1])]
         if 0 in (*widths, problems[0].m) or max(widths) * dtype.itemsize > _ROW_BYTES:
@@ -88,12 +86,7 @@ class FusedLayers(Backend[Network]):
         return config.form in FORMS
 
     def emit(self, builder: Builder, problem: Network, config: NetworkConfig) -> None:
-        shape, sm_count = (
-            _shape_of(builder.context, problem, config.form),
-            _sm_count(builder.context),
-        )
+        shape = _shape_of(builder.context, problem, config.form)
         if shape is None:
             raise NoRouteError
-        add_launches(
-            builder, problem, shape, sm_count, work_of(builder.target, sm_count, problem, shape)
-        )
+        add_launches(builder, problem, shape, _sm_count(builder.context))

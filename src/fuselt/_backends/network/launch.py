@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fuselt._backends.network.shape import CHUNK, Shape, epilogue_of, formula_of, hidden_count
+from fuselt._backends.network.work import work_of
 from fuselt._dtypes import BFLOAT16, FLOAT32, HALVES
 from fuselt._jit.arguments import Extent, Matrix, epilogue_arguments
 from fuselt._jit.kernel import Constant, declarations
@@ -15,7 +16,6 @@ from fuselt._plan.builder import Builder
 from fuselt._plan.kernels import add_kernel, all_aligned
 from fuselt._plan.precision import full_compute_type
 from fuselt._plan.steps import LaunchShape
-from fuselt._plan.work import Work
 from fuselt._problem.activations import RELU
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.gradients import SAVED_OPERAND
@@ -51,11 +51,8 @@ def _has_whole_vectors(view: View, branches: int) -> bool:
 def _constants_of(layer: Layer) -> dict[str, Constant]:
     """Return the members of a layer's `Segment`, but for those that say where it is."""
     problem, epilogue = layer.problem, epilogue_of(layer)
-    bias, branches, n = (
-        problem.epilogue.array("bias"),
-        problem.activation.branches,
-        static(problem.out.shape[-1]),
-    )
+    bias, branches = problem.epilogue.array("bias"), problem.activation.branches
+    n = static(problem.out.shape[-1])
     is_k_major = not problem.b.prefers_column_major
     arrays = [(name, epilogue.array(name)) for name in epilogue.operands]
     aligned = (
@@ -117,16 +114,12 @@ def _segments(network: Network, shape: Shape) -> Iterator[str]:
         first += count
 
 
-def add_launches(
-    builder: Builder, network: Network, shape: Shape, sm_count: int, work: Work
-) -> None:
+def add_launches(builder: Builder, network: Network, shape: Shape, sm_count: int) -> None:
     """Add the kernel, and a launch for each layer whose columns it has partly summed."""
     layers, problems = network.layers, [layer.problem for layer in network.layers]
     x, arguments = problems[0].a, [_arguments_of(epilogue_of(layer)) for layer in layers]
-    blocks, threads = (
-        shape.blocks(upper(x.shape[0]), sm_count),
-        32 * (shape.consumer_warps + shape.producer_warps),
-    )
+    blocks = shape.blocks(upper(x.shape[0]), sm_count)
+    threads = 32 * (shape.consumer_warps + shape.producer_warps)
     sums = (
         builder.scratch((blocks, shape.first_columns[-1]), FLOAT32) if shape.sums_columns else None
     )
@@ -177,7 +170,7 @@ def add_launches(
             is_stored,
             (*(v for each in problems for v in each.epilogue.outputs), *filter(None, [sums])),
         ),
-        work=lambda: work,
+        work=lambda: work_of(builder.target, sm_count, network, shape),
         summary=f"{len(layers)} layers of {widths}, on {shape.form.instruction}",
         scopes={"hidden": formula_of(layers[0]), "last": formula_of(layers[-1])},
         preamble="\n".join(_segments(network, shape)),

@@ -58,13 +58,8 @@ def layer_work(
         "short runs": target.memory_clocks(codes * _LINE_BYTES / run_bytes),
     }
     traffic = Traffic(counts, Traffic.of(target, size).least_clocks)
-    arithmetic = (
-        m
-        * n
-        * k
-        / target.products_per_clock(input_code(problem) if problem.multiplied_x else FLOAT16)
-        / target.sm_count
-    )
+    rate = target.products_per_clock(input_code(problem) if problem.multiplied_x else FLOAT16)
+    arithmetic = m * n * k / rate / target.sm_count
     return Work(kernel, serial, overlapped, traffic, arithmetic, is_ours=True)
 
 

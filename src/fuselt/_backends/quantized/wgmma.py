@@ -99,10 +99,8 @@ def work(target: Target, problem: QuantizedProblem, tiling: WgmmaTiling) -> Work
         "bytes of x": (not quantizes) * blocks * k * rows * code.itemsize,
     }
     latency = {"round trips": stages / (tiling.memory(problem, quantizes=quantizes).stages - 1)}
-    resources, run_bytes = (
-        (warpgroup, arithmetic, loads, latency),
-        tiling.stage_k // weight.codes_per_byte,
-    )
+    resources = warpgroup, arithmetic, loads, latency
+    run_bytes = tiling.stage_k // weight.codes_per_byte
     kernel = "quantized_wgmma " + ("weight-only" if decodes else "codes")
     return layer_work(target, problem, kernel, serial, *resources, run_bytes=run_bytes)
 

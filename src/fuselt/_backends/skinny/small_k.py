@@ -45,10 +45,8 @@ def _shape(target: Target, problem: Problem) -> tuple[LaunchShape, int]:
 def work(target: Target, problem: Problem) -> Work:
     """Count what the kernel does, for the busiest SM."""
     (shape, width), (m, n, k) = _shape(target, problem), problem.max_mnk
-    results, is_aligned = (
-        m * n / target.sm_count,
-        all_aligned(vector_arrays(problem.epilogue), width),
-    )
+    results = m * n / target.sm_count
+    is_aligned = all_aligned(vector_arrays(problem.epilogue), width)
     activation = activation_instructions(problem.epilogue, problem.out.dtype)
     serial = {"launch": 1, "weights": k, "unaligned": not is_aligned, "one activation": activation}
     latency = {"rounds": ceil_div(m, shape.grid[1] * shape.block[1])}

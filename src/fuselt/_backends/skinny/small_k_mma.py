@@ -45,10 +45,8 @@ def work(target: Target, problem: Problem) -> Work:
     (k_steps, groups, across), (m, n, _) = _tiling(problem), problem.max_mnk
     down, groups = _blocks_down(target, problem, across), min(groups, ceil_div(n, 32))
     rounds, blocks = ceil_div(m, 16 * _WARPS * down), ceil_div(across * down, target.sm_count)
-    tiles, activation = (
-        rounds * groups,
-        activation_instructions(problem.epilogue, problem.out.dtype),
-    )
+    tiles = rounds * groups
+    activation = activation_instructions(problem.epilogue, problem.out.dtype)
     unaligned_out = not all_aligned(vector_arrays(problem.epilogue), 8)
     serial = {"launch": 1, "weights": k_steps * groups}
     latency = {
