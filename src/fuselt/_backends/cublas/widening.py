@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fuselt._dtypes import FLOAT8S, FLOAT16, FLOAT32, FLOAT64, HALVES, INT8
+from fuselt._dtypes import COMPLEX64, COMPLEX128, FLOAT8S, FLOAT16, FLOAT32, FLOAT64, HALVES, INT8
 from fuselt._plan.builder import Builder
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import static, upper
@@ -11,7 +11,8 @@ from fuselt._rewrites.pieces import cut
 _WIDER_TYPES = {
     **dict.fromkeys((INT8, *FLOAT8S), FLOAT16),
     **dict.fromkeys(HALVES, FLOAT32),
-    FLOAT32: FLOAT64,
+    FLOAT32: FLOAT64,  # these two meet a defect only as TF32
+    COMPLEX64: COMPLEX128,
 }
 _MOST_EXACT_K = 1024  # float32 holds any sum of this many int8 products, which is at most 2**24
 
