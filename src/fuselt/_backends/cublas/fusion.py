@@ -123,12 +123,14 @@ def _add_call(
 
 @dataclass
 class _Fusion:
+    """One problem whose matrices are ready for cuBLAS, to be planned at some level of fusion."""
+
     builder: Builder
     problem: Problem
     form: GemmForm
-    config: LibraryConfig  # True for cuBLASLt, and False for plain gemm
-    is_lt: bool  # else it is plain gemm
-    uses_epilogues: bool
+    config: LibraryConfig
+    is_lt: bool  # True for cuBLASLt, and False for plain gemm
+    uses_epilogues: bool  # whether cuBLASLt's bias and activation epilogues may be tried
     a: View  # `a` and `b` are already in `form`
     b: View
 
@@ -290,13 +292,7 @@ class _Fusion:
                 raise UnfaithfulError
             builder.charge(gemm_work(builder.target, gemm))
         else:
-            native, tuned, exact = gemm, self.config.algorithm, None
-            if self.is_lt:
-                gemm, algorithm = choose_arithmetic(builder, gemm, row_axis, tuned)
-                if gemm is native and not tuned and is_worth_a_query(builder.context, gemm):
-                    exact = ExactAlgorithms(builder.context, gemm, algorithm)
-            else:
-                gemm, algorithm = _steered(builder, gemm), None
+            gemm, algorithm, exact = self._with_algorithm(gemm, row_axis)
             step = LibraryStep(
                 backend=builder.backend,
                 writes=frozenset({d.buffer}),
@@ -313,6 +309,18 @@ class _Fusion:
         if not rest.only_converts or d.address != problem.out.address:
             product = d._replace(shape=problem.product_shape)
             apply_epilogue(builder, rest, product, problem.accumulator)
+
+    def _with_algorithm(
+        self, gemm: Gemm, row_axis: GemmAxis
+    ) -> tuple[Gemm, lt.Algorithm | None, ExactAlgorithms | None]:
+        """Return the GEMM as it will run, its algorithm, and any algorithms for exact sizes."""
+        builder, tuned = self.builder, self.config.algorithm
+        if not self.is_lt:
+            return _steered(builder, gemm), None, None
+        chosen, algorithm = choose_arithmetic(builder, gemm, row_axis, tuned)
+        if chosen is gemm and not tuned and is_worth_a_query(builder.context, gemm):
+            return gemm, algorithm, ExactAlgorithms(builder.context, gemm, algorithm)
+        return chosen, algorithm, None
 
     def _destination(self, rest: Epilogue, dtype: DType) -> View:
         """Return `out` if cuBLAS can write there and `rest` does not read it; else scratch."""
