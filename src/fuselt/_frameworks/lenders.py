@@ -12,9 +12,7 @@ from typing import Any
 
 from fuselt._runtime.driver import RelaxedCapture
 from fuselt._runtime.graphs import keep_if_capturing
-from fuselt._runtime.streams import capturing_now
-
-_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+from fuselt._runtime.streams import LEGACY_STREAM, PER_THREAD_STREAM, capturing_now
 
 _memory_types: list[type] = []
 _releaser = ThreadPoolExecutor(1, "fuselt")  # its thread starts at first use
@@ -50,7 +48,7 @@ def shared_stream(stream: int) -> int:
     handle means a different stream in each thread. The legacy stream synchronises with all of the
     per-thread streams.
     """
-    return _LEGACY_STREAM if stream in (0, _PER_THREAD_STREAM) else stream
+    return LEGACY_STREAM if stream in (0, PER_THREAD_STREAM) else stream
 
 
 def stream_of(lender: Any) -> int | None:

@@ -16,14 +16,13 @@ from typing import Any, NamedTuple
 from fuselt._runtime.driver import RelaxedCapture, is_capturing
 from fuselt._runtime.graphs import captured_scratch
 from fuselt._runtime.memory import making_room
-from fuselt._runtime.streams import made_current, new_stream
+from fuselt._runtime.streams import LEGACY_STREAM, PER_THREAD_STREAM, made_current, new_stream
 
-_FIRST_STREAMS = 8
-_BUSY_CALLS = 500
-_MOST_COUNTED = 1024
+_FIRST_STREAMS = 8  # this many streams use their own free lists from their first call
+_BUSY_CALLS = 500  # any other stream does so after this many calls
+_MOST_COUNTED = 1024  # the counts of calls are reset when there are more streams than this
 _MOST_ARENAS = 16
-_DEFAULT_STREAMS = (0, 1)
-_PER_THREAD_STREAM = 2  # cudaStreamPerThread: one handle, but a different stream in each thread
+_DEFAULT_STREAMS = (0, LEGACY_STREAM)
 
 # The streams that use their own free lists.
 pooled_streams: set[int] = set(_DEFAULT_STREAMS)
@@ -44,7 +43,7 @@ _lock = threading.Lock()
 
 def _becomes_pooled(stream: int) -> bool:
     """Count a call on `stream`, and return True if `stream` now uses its own free list."""
-    if stream == _PER_THREAD_STREAM:
+    if stream == PER_THREAD_STREAM:
         return False
     with _lock:
         if len(_calls) > _MOST_COUNTED:

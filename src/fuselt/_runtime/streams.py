@@ -7,6 +7,9 @@ from typing import Any
 from fuselt._runtime.driver import RelaxedCapture, is_capturing
 from fuselt._runtime.memory import making_room
 
+LEGACY_STREAM = 1  # cudaStreamLegacy
+PER_THREAD_STREAM = 2  # cudaStreamPerThread: one handle, but a different stream in each thread
+
 
 class StreamMark:
     """An event that marks the work queued so far on the current stream.
