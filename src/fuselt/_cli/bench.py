@@ -36,14 +36,14 @@ def _require_memory(m: int, k: int, n: int, dtype: DType) -> None:
         )
 
 
-def _tolerance(dtype: DType, depth: int) -> float:
+def _tolerance(dtype: DType, k: int) -> float:
     options = fuselt.get_options()
     is_lowered = {
         FLOAT16: options.allow_fp16_accumulation or options.allow_fp16_reduced_precision_reduction,
         BFLOAT16: options.allow_bf16_reduced_precision_reduction,
         FLOAT32: options.fp32_precision != "ieee",
     }
-    return _LOWERED_TOLERANCE if is_lowered.get(dtype) else layers.tolerance(dtype, depth)
+    return _LOWERED_TOLERANCE if is_lowered.get(dtype) else layers.tolerance(dtype, k)
 
 
 def _spread(extent: int, most: int) -> Array:

@@ -1,7 +1,7 @@
 """The test cases of `fuselt check`.
 
-There is a layer for each kind of execution plan, and a layer that would trigger each known cuBLAS
-or cuBLASLt defect (see _backends/cublas/defects.py).
+There are layers for the common kinds of forward plan, and a layer that would trigger each known
+cuBLAS or cuBLASLt defect (see _backends/cublas/defects.py).
 """
 
 from collections.abc import Callable
@@ -122,10 +122,10 @@ def _cancelled_by_bias(m: int, k: int, n: int, dtype: DType) -> Operands:
     The result is 1, unless the accumulator is rounded to half precision (4096) before the bias is
     added.
     """
-    terms = 1 << (k.bit_length() - 1)  # a power of two, so that 4096 / terms is exact
+    used_k = 1 << (k.bit_length() - 1)  # a power of two, so that 4096 / used_k is exact
     weight = np.zeros((n, k), dtype)
-    weight[:, :terms] = 4096 / terms
-    weight[:, 0] = 4096 / terms + 1
+    weight[:, :used_k] = 4096 / used_k
+    weight[:, 0] = 4096 / used_k + 1
     return np.ones((m, k), dtype), weight, np.full(n, -4096, dtype)
 
 

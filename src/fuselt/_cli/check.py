@@ -99,8 +99,8 @@ def _compute(case: Case, operands: Operands, out: Array, *, on_gpu: bool) -> tup
         weights = cupy.asarray(weights) if on_gpu else weights
         call = partial(fuselt.matmul, x, weights.transpose(0, 2, 1), bias=bias, out=out)
     else:
-        terms = {case.bias_as: bias} | ({} if residual is None else {"residual": residual})
-        call = partial(fuselt.linear, x, weight, **terms, activation=case.activation, out=out)
+        addends = {case.bias_as: bias} | ({} if residual is None else {"residual": residual})
+        call = partial(fuselt.linear, x, weight, **addends, activation=case.activation, out=out)
     if on_gpu and case.is_captured:
         _through_a_graph(call)
     else:

@@ -83,7 +83,7 @@ def error_of(result: Array, expected: Array) -> float:
     return float(np.linalg.norm(result[is_number] - expected[is_number]) / size)
 
 
-def tolerance(dtype: DType, depth: int) -> float:
-    """Return the limit for `error_of`: a few roundings, plus accumulation error for K = `depth`."""
+def tolerance(dtype: DType, k: int) -> float:
+    """Return the limit for `error_of`: a few roundings, plus the error of accumulating over K."""
     rounding, addition = (float(ml_dtypes.finfo(t).eps) for t in (dtype, accumulator(dtype)))
-    return 2 * rounding + 16 * addition * math.sqrt(depth)
+    return 2 * rounding + 16 * addition * math.sqrt(k)

@@ -32,7 +32,7 @@ class TunedChoices:
     """Finds the tuned choice for each GEMM of one plan, and runs the tuner if that is enabled.
 
     A quantised layer, or a forward pass that saves for training, is tuned as a whole. So is the
-    ordinary product inside it, if its route has one.
+    ordinary product inside it, if its route has one. A fused network is not tuned.
     """
 
     def __init__(

@@ -17,9 +17,9 @@ from fuselt._runtime.device import Device
 from fuselt._runtime.program import Program
 
 _PERIOD = 65521  # the test values repeat with this period, a prime so that rows differ
-_MOST_COPIES = 64
-_SAMPLE_MS = 0.5
-_MOST_CALLS = 64
+_MOST_COPIES = 64  # of the weight
+_SAMPLE_MS = 0.5  # a timed graph repeats its call for about this long
+_MOST_CALLS = 64  # in one timed graph
 _MOST_COMPARED_BYTES = 16 << 20
 
 
@@ -70,6 +70,8 @@ class Workbench:
         self._views, self._scalars = dict(problem.views()), scalars_of(problem)
         self._memory: dict[str, Any] = {}
         self._fill(is_exact=False)
+        # A layer with few rows usually reads its weight from DRAM. So its timed calls cycle through
+        # copies of the weight that add up to twice the size of L2.
         weights = buffer_bytes(self._views["b"])
         copies = min(ceil_div(2 * device.target.l2_bytes, weights), _MOST_COPIES)
         self._weights = [self._memory["b"]]

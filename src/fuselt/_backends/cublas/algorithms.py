@@ -26,9 +26,9 @@ from fuselt._plan.precision import INVARIANT_ROWS
 from fuselt._problem.sizes import bucket_top, round_up, upper
 from fuselt._problem.views import VECTOR_BYTES, alignment_of
 
-_FEW_ANSWERS, _MANY_ANSWERS = 8, 32
-_LEAST_RAGGED_ROWS, _LEAST_RAGGED_FLOPS = 256, 3e9
-_UNSPLIT_ROWS, _UNSPLIT_COLUMNS_PER_SM = 128, 24
+_FEW_ANSWERS, _MANY_ANSWERS = 8, 32  # how many algorithms to ask the heuristic for
+_LEAST_RAGGED_ROWS, _LEAST_RAGGED_FLOPS = 256, 3e9  # see `_ragged_query`
+_UNSPLIT_ROWS, _UNSPLIT_COLUMNS_PER_SM = 128, 24  # see `_better_on_hopper`
 _BUSY_WAVES = 0.6  # the fewest waves at which an algorithm without split-K keeps the GPU busy
 _SHORT_K = 1024  # up to this K, the epilogue takes a large part of a tile's time
 _TILE_128X128 = 20  # CUBLASLT_MATMUL_TILE_128x128

@@ -1,8 +1,9 @@
 """Choosing the algorithm of a large GEMM for each call's exact sizes, inside a bucket's plan.
 
 cuBLASLt picks a tile whose last wave just fills the GPU. A few percent more or fewer rows can need
-another tile: on an H200, the bucket's algorithm is 4% slower on average and 75% at worst. A query
-takes the host as long as many small GEMMs, so those keep the bucket's algorithm.
+another tile: on an H200, the bucket's algorithm is 4% slower on average and 75% at worst. A call
+of the heuristic costs as much host time as many small GEMMs, so a small GEMM keeps the bucket's
+algorithm.
 """
 
 from collections.abc import Mapping
@@ -20,7 +21,7 @@ from fuselt._backends.cublas.work import gemm_work
 from fuselt._plan.builder import Builder, CaptureError, Context
 from fuselt._plan.calibration import estimate_us
 
-_LEAST_US = 6.0
+_LEAST_US = 6.0  # a GEMM whose estimated time is shorter keeps the bucket's algorithm
 _REMEMBERED_SIZES = 1024
 
 

@@ -1,7 +1,8 @@
 """The rewrites that bring any problem to calls that cuBLAS can take.
 
-Each method settles one question and hands on to the next. Where there are several answers, they go
-to the chooser as routes.
+The stages run in this order: cut what is too large to index, merge the batch axes into one, choose
+between IEEE float32 and bf16x3, and align the matrices. A stage that has several ways to do its job
+gives them to the chooser as routes.
 """
 
 from collections.abc import Callable
@@ -32,7 +33,7 @@ class Lowering:
 
     builder: Builder
     config: LibraryConfig
-    is_lt: bool  # else it is plain gemm
+    is_lt: bool  # True for cuBLASLt, and False for plain gemm
 
     def _with(self, *, is_padded: bool | None) -> "Lowering":
         return replace(self, config=self.config._replace(is_padded=is_padded))
@@ -74,7 +75,7 @@ class Lowering:
         cut_in_half(self.builder, problem, axis, plan)
 
     def _route(self, name: str, plan: Callable[[Problem], None]) -> Route[Problem]:
-        """Return a route that works in pieces if it needs too much scratch, and is priced so."""
+        """Return a route that halves the problem until `plan` fits the scratch budget."""
 
         def emit(problem: Problem) -> None:
             try:
@@ -106,7 +107,11 @@ class Lowering:
         take_cheapest(self.builder, problem, routes, priced_as=nominal)
 
     def _in_some_form(self, problem: Problem) -> None:
-        """Leave odd sizes and addresses as they are, or align them in one of three ways."""
+        """Run misaligned matrices as they are, or align them for the tensor-core kernels.
+
+        They can be aligned by padded copies, by a separate GEMM for the last few columns, or by one
+        GEMM for each alignment of the result's rows (see interleaving.py).
+        """
         context, is_padded = self.builder.context, self.config.is_padded
         is_required = padding.is_required(context.options, problem)
         if is_required or not (
@@ -148,7 +153,7 @@ class Lowering:
 
 
 def _at_invariant_rows(problem: Problem) -> Problem:
-    """Return a bare product that has the problem's N and K, and nothing else of the problem."""
+    """Return a dense GEMM of `INVARIANT_ROWS` rows and no epilogue, with the problem's N and K."""
     _, n, k = problem.max_mnk
     shapes = {"a": (INVARIANT_ROWS, k), "b": (n, k), "out": (INVARIANT_ROWS, n)}
     a, b, out = (

@@ -1,4 +1,4 @@
-"""The one estimate of cuBLASLt: what a call is likely to do, without asking its heuristic."""
+"""Predicting the work of a cuBLASLt call for the chooser, without asking cuBLASLt's heuristic."""
 
 import math
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _SHORT_DOT, _LONG_DOT = 1 << 11, 1 << 16
 # An unaligned kernel is bound by its narrow loads, and not by the tensor cores. So on any GPU its
 # arithmetic is counted at this fixed rate: the tile's M x N x bytes of K, for each SM and clock.
 _NARROW_LOAD_RATE = 4096
-_STAGE_BYTES = 128  # of K, in one step of a kernel's main loop
+_STAGE_BYTES = 128  # bytes of K that one iteration of a kernel's main loop consumes
 # These rough costs are not fitted. They only predict the tile and split-K that the heuristic picks.
 _STEP_CLOCKS, _SPLIT_K_CLOCKS, _LOADED_BYTES_PER_CLOCK = 200, 3000, 48
 
@@ -30,7 +30,7 @@ class _Schedule(NamedTuple):
     tile_m: int
     tile_n: int
     waves: int
-    steps: int  # of each block
+    steps: int  # main-loop iterations of each thread block
     splits: int
 
 
@@ -73,7 +73,7 @@ def gemm_work(target: Target, gemm: Gemm) -> Work:
     alignment = min(map(_alignment, (gemm.a, gemm.b, gemm.d)))
     is_unaligned, is_vector = alignment < VECTOR_BYTES, min(m, n) == 1
     label = "tf32" if is_tf32 and dtype == FLOAT32 else type_label(dtype) + " tf32" * is_tf32
-    is_k_major = gemm.transa if m > n else not gemm.transb  # of the larger matrix
+    is_k_major = gemm.transa if m > n else not gemm.transb  # the larger input's layout
     if is_vector:
         label += " vector" if is_k_major else " MN-major vector"
     elif is_unaligned and (dtype in HALVES or label == "tf32"):

@@ -35,13 +35,13 @@ from fuselt._problem.sizes import ceil_div, round_up, static
 from fuselt._runtime.memory import making_room
 from fuselt._runtime.streams import made_current, new_stream
 
-_URGENT = -100  # the driver clamps it to the highest priority
+_URGENT = -100  # a stream priority, which the driver clamps to the highest that it has
 
 # The only non-zero inputs along K: A's first element, A's last element, and the value of both B's
-# first and last elements. Each dot product then equals PRODUCT. `_TERMS` also works for K = 1,
-# where the last element overwrites the first.
-_TERMS = (0, PRODUCT / 65, 65)
-_FP8_TERMS = (-256, 1 / 16, 128)
+# first and last elements. Each dot product then equals PRODUCT. `_END_VALUES` also works for
+# K = 1, where the last element overwrites the first.
+_END_VALUES = (0, PRODUCT / 65, 65)
+_FP8_END_VALUES = (-256, 1 / 16, 128)
 
 _log = logging.getLogger("fuselt.trials")
 
@@ -153,7 +153,7 @@ class _Operands:
         # under split-K they fall in different splits.
         a = self.matrix("a").mT if trial.transa else self.matrix("a")
         b = self.matrix("b") if trial.transb else self.matrix("b").mT
-        first, last, factor = _FP8_TERMS if trial.a.dtype in FLOAT8S else _TERMS
+        first, last, factor = _FP8_END_VALUES if trial.a.dtype in FLOAT8S else _END_VALUES
         a[..., 0], a[..., -1], b[..., 0], b[..., -1] = first, last, factor, factor
         if np.isnan(experiment.product):
             a[:, 0::2, 0] = a[:, 1::2, -1] = np.nan
