@@ -19,7 +19,7 @@ from fuselt._problem.sizes import ceil_div, round_up, strided_count, upper
 from fuselt._problem.views import View
 
 _WIDEST_TILE = 256  # a kernel reads the rows of `v` for a whole tile, even past the matrix's edge
-_FMA_VECTOR_BYTES, _MMA_VECTOR = 16, 4  # what one thread of pack_v.cu makes
+_FMA_VECTOR_BYTES, _MMA_VECTOR = 16, 4  # the bytes, or elements, per thread of pack_v.cu
 
 
 def _packed(

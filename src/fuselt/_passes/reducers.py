@@ -20,7 +20,7 @@ from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, ceil_power
 
 _LEAST_LIST = 16
-_MOST_FMA_COLUMNS = 4  # of `v`. With more, the tensor cores repay their padding to 8
+_MOST_FMA_COLUMNS = 4  # with a wider `v`, tensor cores are faster, though they pad it to 8 columns
 # A lane adds up a span's terms one after another, so a wider span would lose accuracy.
 _WIDEST_SUM = 1 << 18
 _WIDEST_SPAN = 1 << 30
@@ -31,7 +31,7 @@ _MOST_WAVES = 16  # after this many, the last wave's idle SMs hardly matter
 
 
 def slice_width(problem: Problem) -> int:
-    """Return how many of each row's results one launch makes. They must fit in registers."""
+    """Return how many of the best k, or of the columns of `v`, one launch can keep in registers."""
     if problem.v is None:
         most = 128 if problem.dtype in HALVES else 64
         return ceil_div(problem.t, ceil_div(problem.t, most))
@@ -53,7 +53,7 @@ class Reducer(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, lanes: int, *, splits_float32: bool) -> "Reducer":
-        """Choose the reducer. Four lanes to a row means that they have the tensor cores' layout."""
+        """Choose the reducer. `lanes` is 4 if the values are in the MMA accumulator layout."""
         dtype, kept = problem.out.dtype, slice_width(problem)
         if problem.indices:
             return cls("top-k", lanes, dtype, kept, max(_LEAST_LIST, ceil_power(kept)))
@@ -98,7 +98,7 @@ class Reducer(NamedTuple):
     def in_groups(
         self, builder: Builder, problem: Problem, width: int
     ) -> AbstractContextManager[Groups]:
-        """Enter a block whose kernel fills the groups. The merge is added when the block ends."""
+        """Return a context in which to add the GEMM kernel. Leaving it adds the merging kernel."""
         if self.kind == "top-k":
             return selected_in_groups(builder, problem, width, self.capacity)
         if self.kind == "chain":
@@ -118,7 +118,7 @@ class Tiles(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def tiles_per_span(reducer: Reducer, tiles: Tiles) -> int:
-    """Return the span's width that finishes soonest."""
+    """Return the number of tiles per span with which the kernel is estimated to finish soonest."""
     down, across, columns, resident, rereads_a = tiles
     is_search = reducer.kind == "top-k"
     start = (_STARTING_COLUMNS + is_search * _STARTING_COLUMNS_PER_K * reducer.kept) / columns

@@ -30,11 +30,11 @@ from fuselt._problem.sizes import (
 from fuselt._problem.views import View
 
 ROUND = 1024  # select_rows.cu tests up to this many columns at a time
-_LONGEST_BUFFER = 8192  # of entries. A longer one would leave too few blocks on an SM
-_STATIC_SHARED_BYTES = 2048
+_LONGEST_BUFFER = 8192  # entries in shared memory. More would leave too few blocks on an SM
+_STATIC_SHARED_BYTES = 2048  # the kernel's histogram and counters, padded to 1024-byte alignment
 _SELECTION_STAGES = 4  # a radix select takes about as long as this many stages of a sort
 _THREADS_PER_SM = 2048
-_LEAST_FAN, _MOST_FAN = 4, 32  # of the runs that one launch merges into one
+_LEAST_FAN, _MOST_FAN = 4, 32  # the fan-in: how many runs one launch merges into one
 
 
 class Runs(NamedTuple):
@@ -165,10 +165,12 @@ def select_rows(
 ) -> None:
     """Add the kernel that applies the epilogue to a piece of the product, and fills `runs`.
 
-    Each run gets the best of `width` columns, and of its own earlier entries if it `continues`.
-    Only a run that is to be merged, and not continued, needs `sorts`.
+    Each run receives the best entries among `width` columns. With `continues`, the entries that
+    earlier pieces left in the run compete too. Without `sorts`, only the worst entry is in its
+    place, which is enough for the next piece but not for `merge_runs`.
     """
     epilogue, target, vector = piece.epilogue, builder.target, vector_width(product.dtype)
+    # The buffer must hold a run and one more round of columns, or else all `width` columns.
     capacity = min(longest_buffer(target, piece), round_up(2 * runs.length + ROUND, 256))
     blocks, entry_bytes = piece.max_rows * upper(runs.number), _entry_bytes(piece)
     is_aligned = all_aligned(

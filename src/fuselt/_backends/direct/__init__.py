@@ -26,8 +26,8 @@ from fuselt._problem.sizes import upper
 from fuselt._rewrites.reducing import is_too_much_for_passes
 
 _MOST_ELEMENTS = 2**31 - THREADS  # of one launch, whose tiles the kernels count in 32 bits
-_MOST_SHORT_SIDE = 256  # past this, direct.cu loads the same elements far too often
-_MOST_SINGLE_ROWS = 64
+_MOST_SHORT_SIDE = 256  # if M, N and K all exceed this, direct.cu reloads elements too often
+_MOST_SINGLE_ROWS = 64  # the largest M for which `by_rows` is a candidate
 _BRIEF_US = 10.0  # the grids cannot shrink, so under `sm_carveout` only brief kernels may run
 
 

@@ -23,7 +23,7 @@ _STAGES, _A_STAGES = 3, 4
 _STAGE_ROW_BYTES = 128
 _SHORT_K = 16  # float32 and float64 have kernels for up to this K, which is then a single stage
 _SM_REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
-# For addresses, operands and the epilogue's inputs, by whether the sums are wider than float32.
+# For addresses, operands and the epilogue's inputs, by whether the accumulators have over 32 bits.
 _SPARE_REGISTERS = {False: 72, True: 88}
 _MOST_WARPS = 20  # on an SM. More would leave each thread too few registers
 _RESERVED_BYTES = 1024  # of shared memory, for each block
@@ -59,7 +59,7 @@ SWEEP_TILES = {
 
 
 def _form_of(view: View, rows: Size, dtype: DType) -> PanelForm:
-    """Return one of the few forms that between them serve every layout."""
+    """Return how to copy a matrix. The choices are few, so that few kernels are compiled."""
     if dtype in HALVES:
         return PanelForm.of(view, rows).general_for_halves()
     width = load_width(view, view.shape[-1])

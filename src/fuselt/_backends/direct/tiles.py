@@ -73,7 +73,7 @@ def has_many_alignments(problem: Problem) -> bool:
 
 
 def general_tiles(problem: Problem) -> list[BlockTile]:
-    """Return the few tiles that are compiled for any gain, however small."""
+    """Return the tiles whose kernels serve so many calls that they are always worth compiling."""
     return _GENERAL_TILES[2:] if has_many_alignments(problem) else _GENERAL_TILES
 
 

@@ -22,13 +22,13 @@ from fuselt._problem.problem import Problem
 from fuselt._rewrites.batches import simplify_batches
 from fuselt._rewrites.pieces import cut_in_half
 
-# Tensor cores truncate, which costs a sum about one unit in the last place however short it is.
-# Below this length of a row, float32's own rounding errors add up to less than that.
+# Tensor cores truncate when they accumulate, which costs about 1 ulp however small K is. With fewer
+# bytes than this along K, float32 FMAs are more accurate than that.
 _LEAST_FLOAT32_BYTES = 128
 
 
 class HopperConfig(NamedTuple):
-    """With no tile, the estimates choose the whole schedule."""
+    """A `Schedule` in JSON's types. If `tile` is None, the cheapest schedule is used."""
 
     tile: str | None = None
     cluster: int = 1

@@ -31,9 +31,9 @@ from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, divisor, round_up, upper
 
 _BAND_ROWS = 2048  # makes a wave of tiles cover a roughly square part of the output
-# A consumer thread's registers, with and without a splitter, and those that hold no sums.
+# A consumer thread's registers, by whether the block has a splitter warpgroup; as in layout.cuh.
 _CONSUMER_REGISTERS = {True: 208, False: 240}
-_SPARE_REGISTERS = {"top-k": 48, "chain": 72}
+_SPARE_REGISTERS = {"top-k": 48, "chain": 72}  # for all but the accumulators and the reducer
 # More GELUs than this in a thread's epilogue overflow the instruction cache.
 _MOST_UNROLLED_GELUS = 600
 _MOST_SPLIT_WAVES = 3  # so that the partial sums of split-K stay in L2
@@ -77,7 +77,7 @@ class Job(NamedTuple):
     batches: int
     may_split: bool  # K may be split between blocks
     has_cold_weight: bool  # see `COLD_ROWS`
-    has_ragged_sizes: bool  # so other calls are expected to differ in every size
+    has_ragged_sizes: bool  # other calls are expected to differ in every size
     is_layer: bool  # other calls are expected to differ only in M
     branches: int  # 2 for a gated activation, which combines the two halves of N, and otherwise 1
     a_straddles: bool  # the rows of `a` are not aligned to L2's 128-byte lines

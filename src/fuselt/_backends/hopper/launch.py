@@ -85,7 +85,7 @@ def _add_kernel(
     patch_columns = _patch_columns(problem, job, tile)
     memory = SharedMemory.of(tile, patch_columns * job.result_bytes, job.parts, presplits=presplits)
     # TMA is slow to zero-fill out-of-bounds rows. Their results are never stored, so skip them.
-    # But float32 must not leave them as they are, since garbage there could take the slow path.
+    # A split float32 needs the zeros, since stale values could trigger float32_redo.cuh.
     a_rows = min(tile.m, round_up(job.m, 8)) if a_is_k_major and job.parts == 1 else tile.m
     b_copies = max(cluster, job.branches) if b_is_k_major else cluster
     a_map = _matrix_map(problem.a, job, a_rows, is_k_major=a_is_k_major, copies=1)
@@ -103,7 +103,7 @@ def _add_kernel(
     vectors, matrices = addends(problem)
     inputs = (view for name, view in problem.epilogue.arrays() if not role_of(name).is_output)
     reads_out = any(view.address == problem.out.address for view in inputs)
-    # There are two consumers and a producer, and a splitter unless `b` comes as the wgmma reads it.
+    # Two consumer warpgroups and a producer, and a splitter if the kernel itself splits `b`.
     threads = _WARPGROUP * (3 + (job.parts > 1 and not presplits))
     grid = (job.blocks(schedule), 1, 1)
     add_product_kernel(

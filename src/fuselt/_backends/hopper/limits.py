@@ -29,7 +29,7 @@ def _weight_fits(options: Options, problem: Problem, *, presplits: bool) -> bool
 
 
 def _may_cut_weight(options: Options, problem: Problem) -> bool:
-    """Return True if cutting N or K is possible and worth it, as it is against FMA kernels."""
+    """Return True if N or K may be cut. Only split float32 gains enough over cuBLASLt for that."""
     epilogue = problem.epilogue
     needs_whole_rows = epilogue.activation.gated or epilogue.reduction or "saved_signs" in epilogue
     return part_count(options, problem.dtype) > 1 and not needs_whole_rows

@@ -84,7 +84,7 @@ def _in_form(builder: Builder, name: str, view: View, dtype: DType, form: Form) 
 
 
 def with_addressable_matrices(builder: Builder, problem: Problem, *, reads_b: bool) -> Problem:
-    """Return the problem with a copy of each matrix that TMA must read and cannot, in place."""
+    """Copy each matrix that TMA cannot read in place, and return the problem on the copies."""
     a_form, b_form = forms_of(builder.options, problem)
     b_form = b_form._replace(is_copied=b_form.is_copied and reads_b)
     b = _in_form(builder, "the weight", problem.b, _type_of(problem.b, problem), b_form)

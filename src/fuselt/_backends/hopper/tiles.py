@@ -47,7 +47,8 @@ TILES = {
     for tile in (Tile(m, n, is_pingpong) for m, widths in sizes.items() for n in widths)
 }
 
-# A float32 needs two sets of accumulators, and each split of `b` should serve as many rows as fit.
+# Split float32 needs two sets of accumulators, which limits the width. The tiles are cooperative,
+# so that each stage of `b` is split into parts once for 128 rows.
 FLOAT32_TILES = [TILES[f"cooperative 128x{n}"] for n in (32, 64, 96, 128)]
 # With no splitter warpgroup, the consumers have the registers for wider tiles.
 PRESPLIT_TILES = [TILES[f"cooperative 128x{n}"] for n in (64, 96, 128, 160, 192)]

@@ -15,7 +15,7 @@ from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import upper
 
 _ROW_BYTES = 512  # of the widest activations that fit in a warp's registers
-_MOST_ARGUMENT_WORDS = 480  # of the 512 that a kernel can have
+_MOST_ARGUMENT_WORDS = 480  # 8-byte words, of the 4 KiB that a kernel's parameters can take
 _MATRIX_WORDS, _SCALAR_WORDS = 6, 2
 
 

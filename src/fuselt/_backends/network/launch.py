@@ -49,7 +49,7 @@ def _has_whole_vectors(view: View, branches: int) -> bool:
 
 
 def _constants_of(layer: Layer) -> dict[str, Constant]:
-    """Return the members of a layer's `Segment`, but for those that say where it is."""
+    """Return the members of a layer's `Segment` that do not depend on its place in the network."""
     problem, epilogue = layer.problem, epilogue_of(layer)
     bias, branches = problem.epilogue.array("bias"), problem.activation.branches
     n = static(problem.out.shape[-1])

@@ -77,10 +77,10 @@ def formula_of(layer: Layer) -> EpilogueFormula:
 
 
 def hidden_count(network: Network) -> int:
-    """Return how many layers have the hidden layers' epilogue. That may include the last.
+    """Return how many layers have the hidden layers' epilogue, which the last layer may have too.
 
-    A backward pass with no `dx` ends in such a layer. With another copy of a wide layer's code, the
-    kernel outgrows the instruction cache, and takes twice as long.
+    A backward pass with no `dx` ends in a layer like the one before, and the two then share their
+    code. A second copy of a wide layer would overflow the instruction cache, and double the time.
     """
     pair = network.layers[-2:]
     widths = {size for each in pair for size in (each.problem.k, each.problem.out.shape[-1])}
@@ -167,7 +167,7 @@ class Shape(NamedTuple):
     @property
     def consumer_warps(self) -> int:
         """The warps that multiply."""
-        if self.stages:  # without `setmaxnreg`, the producer takes the place of one of them
+        if self.stages:  # mma.sync has no `setmaxnreg`, so the producer replaces one consumer warp
             return 8 if self.form.uses_wgmma else 7
         registers = min(round_up(self.registers, 8), _THREAD_REGISTERS)
         return min(_MOST_WARPS, _SM_REGISTERS // 128 // registers * 4)
