@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from fuselt._passes.apply_epilogue import apply_epilogue
 from fuselt._plan.builder import Builder
-from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import round_up, static
 from fuselt._problem.views import VECTOR_BYTES
+from fuselt._rewrites.unfusing import epilogue_in_a_pass
 
 
 def gate_in_a_pass(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
@@ -17,10 +17,7 @@ def gate_in_a_pass(builder: Builder, problem: Problem, plan: Callable[[Problem],
     be rounded to the output dtype, and otherwise the unrounded accumulators.
     """
     if not problem.may_round_z:
-        sums = builder.scratch(problem.product_shape, problem.accumulator)
-        builder.require_room(2 * sums.max_bytes)
-        plan(problem.with_epilogue(Epilogue.of(out=sums)))
-        apply_epilogue(builder, problem.epilogue, sums, problem.accumulator)
+        epilogue_in_a_pass(builder, problem, plan, spare_copies=2)
         return
     n = static(problem.n)
     padded = round_up(n, VECTOR_BYTES)

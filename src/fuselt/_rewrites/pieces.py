@@ -3,21 +3,26 @@
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 
-from fuselt._passes.apply_epilogue import apply_epilogue
 from fuselt._plan.builder import Builder
-from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Axis, Problem
 from fuselt._problem.sizes import round_up, static, upper
 from fuselt._problem.variables import ONE
+from fuselt._rewrites.unfusing import epilogue_in_a_pass
 
-_ROOM_FOR_SUMS = 4  # a cut of K needs this many times the partial sums' size, with padding
-_LONG_K = 8  # a cut of K costs an array of sums, so K must be this many times M and N
+# Cutting K may need an M x N array of accumulators. So K is cut only if it is `_LONG_K` times both
+# M and N, and if the scratch has room for `_ROOM_FOR_SUMS` such arrays, which allows for padding.
+_LONG_K, _ROOM_FOR_SUMS = 8, 4
 
 
 def largest_batch_axis(problem: Problem) -> int:
     """Return the batch axis that has the most matrices."""
     shape = [upper(size) for size in problem.batch_shape]
     return shape.index(max(shape)) - len(shape) - 2
+
+
+def axis_of_rows(problem: Problem) -> Axis:
+    """Return the axis to cut for fewer rows: a batch axis if there are several matrices, else M."""
+    return largest_batch_axis(problem) if upper(problem.batches) > 1 else "m"
 
 
 def axis_to_save_scratch(builder: Builder, problem: Problem) -> Axis:
@@ -37,7 +42,7 @@ def axis_to_save_scratch(builder: Builder, problem: Problem) -> Axis:
 def cut_in_half(
     builder: Builder, problem: Problem, axis: Axis, plan: Callable[[Problem], None]
 ) -> None:
-    """`plan` two halves of an axis, and start the second on a tile's boundary if possible."""
+    """Call `plan` on each half of an axis. The second starts on a tile boundary if possible."""
     size = static(problem.size_of(axis))
     tile = next(tile for tile in (256, 16, 1) if size >= 2 * tile)
     cut(builder, problem, axis, [0, round_up(size // 2, tile), size], plan)
@@ -50,17 +55,16 @@ def cut(
     bounds: list[int],
     plan: Callable[[Problem], None],
 ) -> None:
-    """`plan` the piece between each two neighbours in `bounds`."""
+    """Call `plan` on each range of `axis` between consecutive entries of `bounds`."""
     if axis != "k" or len(bounds) == 2:
         builder.for_each_range(bounds, lambda start, stop: plan(problem.piece(axis, start, stop)))
     elif _can_accumulate_in_out(problem):
         for piece in _accumulating_pieces(problem, bounds):
             plan(piece)
     else:
-        sums = builder.scratch(problem.product_shape, problem.accumulator)
-        builder.require_room(2 * sums.max_bytes)
-        cut(builder, problem.with_epilogue(Epilogue.of(out=sums)), axis, bounds, plan)
-        apply_epilogue(builder, problem.epilogue, sums, problem.accumulator)
+        epilogue_in_a_pass(
+            builder, problem, lambda bare: cut(builder, bare, axis, bounds, plan), spare_copies=2
+        )
 
 
 def _can_accumulate_in_out(problem: Problem) -> bool:

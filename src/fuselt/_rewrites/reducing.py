@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from fuselt._errors import UnsupportedError
 from fuselt._passes.reduce import PASS_GROUP_WIDTH, combine_partials, partial_results, reduce_rows
 from fuselt._plan.builder import MAX_STEPS, Builder, OverBudgetError
 from fuselt._problem.epilogue import Epilogue
-from fuselt._problem.problem import Axis, Problem
+from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import ceil_div, round_up, static, upper
 from fuselt._problem.views import View
-from fuselt._rewrites.pieces import cut_in_half, largest_batch_axis
+from fuselt._rewrites.pieces import axis_of_rows, cut_in_half
 
 _MOST_BAND_ELEMENTS = 1 << 41  # so that one launch takes seconds, and its tiles can be counted
 PIECE_BYTES = 64 << 20
@@ -50,7 +51,7 @@ def in_bands(
 ) -> None:
     """Call `plan` on ranges of rows, halving each until it fits one launch and the scratch.
 
-    A `plan` that `cuts_further` sees to the size of its own launches.
+    With `cuts_further`, `plan` bounds its own launches, so rows are halved only to save scratch.
     """
     if problem.out.max_elements <= _MOST_BAND_ELEMENTS or problem.max_rows == 1 or cuts_further:
         with suppress(OverBudgetError), builder.scope():
@@ -61,13 +62,8 @@ def in_bands(
             "one row of this reduction needs more scratch than is allowed; pass fewer columns"
         )
     builder.note("works in pieces, a range of rows at a time")
-    axis: Axis = largest_batch_axis(problem) if upper(problem.batches) > 1 else "m"
-    cut_in_half(
-        builder,
-        problem,
-        axis,
-        lambda band: in_bands(builder, band, plan, cuts_further=cuts_further),
-    )
+    plan_half = partial(in_bands, builder, plan=plan, cuts_further=cuts_further)
+    cut_in_half(builder, problem, axis_of_rows(problem), plan_half)
 
 
 def piece_width(builder: Builder, problem: Problem, value_bytes: int, least: int) -> int:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from fuselt._passes.apply_epilogue import apply_epilogue
 from fuselt._passes.copy import copy
 from fuselt._plan.builder import Builder
-from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Axis, Problem, axis_of
 from fuselt._problem.sizes import times, upper
 from fuselt._problem.views import View, merged_stride
 from fuselt._rewrites.batches import simplify_batches, without_axis
+from fuselt._rewrites.unfusing import epilogue_in_a_pass
 
 # The epilogue's vectors along N, which must be the same for every row and every batch.
 _COLUMN_VECTORS = ("bias", "column_scale")
@@ -122,7 +122,4 @@ def fold_with_passes(builder: Builder, problem: Problem, plan: Callable[[Problem
         plan(problem.with_epilogue(epilogue.up_to_z(problem.out)))
         apply_epilogue(builder, epilogue.from_z(), problem.out, problem.accumulator)
     else:
-        sums = builder.scratch(problem.product_shape, problem.accumulator)
-        builder.require_room()
-        plan(problem.with_epilogue(Epilogue.of(out=sums)))
-        apply_epilogue(builder, epilogue, sums, problem.accumulator)
+        epilogue_in_a_pass(builder, problem, plan)

@@ -7,9 +7,9 @@ from fuselt._passes.apply_epilogue import apply_epilogue
 from fuselt._plan.builder import Builder, OverBudgetError
 from fuselt._problem.activations import RELU
 from fuselt._problem.epilogue import Epilogue
-from fuselt._problem.problem import Axis, Problem
-from fuselt._problem.sizes import upper
-from fuselt._rewrites.pieces import cut_in_half, largest_batch_axis
+from fuselt._problem.problem import Problem
+from fuselt._rewrites.pieces import axis_of_rows, cut_in_half
+from fuselt._rewrites.unfusing import epilogue_in_a_pass
 
 
 def save_from_unrounded_sums(
@@ -22,12 +22,9 @@ def save_from_unrounded_sums(
     """
     try:
         with builder.scope():
-            sums = builder.scratch(problem.product_shape, problem.accumulator)
-            builder.require_room()
-            plan(problem.with_epilogue(Epilogue.of(out=sums)))
-            apply_epilogue(builder, problem.epilogue, sums, problem.accumulator)
+            epilogue_in_a_pass(builder, problem, plan)
     except OverBudgetError:
-        axis: Axis = largest_batch_axis(problem) if upper(problem.batches) > 1 else "m"
+        axis = axis_of_rows(problem)
         if problem.size_of(axis) == 1:
             raise
         builder.note("works in pieces, to bound its scratch")
