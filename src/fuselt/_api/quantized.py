@@ -305,10 +305,8 @@ class Quantized:
         """Return the scale, zero point and order. Per-row arrays get a last axis of size 1."""
         scale, zero_point = self._scale, self._zero_point
         if self._block is None and scale.ndim:
-            scale, zero_point = (
-                scale[..., None],
-                None if zero_point is None else zero_point[..., None],
-            )
+            scale = scale[..., None]
+            zero_point = None if zero_point is None else zero_point[..., None]
         return scale, zero_point, self._order
 
     def _with_copies(

@@ -1,7 +1,7 @@
 """The `Operation` interface, through which the dispatcher checks, plans and runs a call."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeAlias
 
@@ -49,6 +49,11 @@ class Operation(ABC):
     may_lack_rows: ClassVar[tuple[str, ...]] = ()
     weight: ClassVar[str | None] = None
 
+    def _extend(self, **added: Sequence[str]) -> None:
+        """Append names to the class variables above, for this instance only."""
+        for name, more in added.items():
+            object.__setattr__(self, name, (*getattr(self, name), *more))
+
     @property
     def updates_outputs(self) -> bool:
         """Whether the call also reads the previous contents of the caller's output arrays."""
@@ -79,14 +84,12 @@ class ActivatedOperation(Operation):
 
     def __post_init__(self) -> None:
         arrays = tuple(self.activation.array_parameters.values())
-        added = {
-            "operands": arrays,
-            "scalars": self.activation.number_parameters,
-            "have_rows": arrays if self.have_rows else (),
-            "may_lack_rows": arrays,
-        }
-        for name, more in added.items():
-            object.__setattr__(self, name, getattr(self, name) + more)
+        self._extend(
+            operands=arrays,
+            scalars=self.activation.number_parameters,
+            have_rows=arrays if self.have_rows else (),
+            may_lack_rows=arrays,
+        )
 
     def parameters_in(self, views: Views, shape: tuple[Size, ...]) -> dict[str, View]:
         """Return the activation's array parameters, broadcast to `shape`, by epilogue name."""

@@ -68,6 +68,20 @@ def require_numbers(arrays: Arrays) -> None:
             raise TypeError(f"{name} has dtype {dtype}; {remedy}")
 
 
+def require_not_complex(arrays: Arrays) -> None:
+    """Raise unless every array is of an integer type or a real floating-point type."""
+    for name, array in arrays.items():
+        if not is_integral(array.dtype):
+            require_real(name, array.dtype)
+
+
+def require_dy(dy: Array, shape: tuple[Size, ...]) -> None:
+    """Raise unless `dy` can be the gradient of a result of this shape."""
+    require_real("dy", dy.dtype)
+    if dy.shape != shape:
+        raise ValueError(f"dy has shape {dy.shape}; pass the shape of the result, {shape}")
+
+
 def product_type(arrays: Arrays, first: str, second: str, *, is_bare: bool) -> DType:
     """Return the default output dtype for the product of the operands `first` and `second`.
 

@@ -1,6 +1,6 @@
-"""`mlp`: several layers, each of which means one call of `linear`."""
+"""`mlp`: a sequence of layers, each with the checks and the result of one `linear` call."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -82,26 +82,18 @@ class PrefixedActivation(NamedTuple):
 
 @dataclass(frozen=True)
 class NetworkOperation(Operation):
-    """An operation on `depth` layers. Its subclass lists only the operands that come first."""
+    """An operation on `depth` layers, whose weights and parameters extend `operands`."""
 
     depth: int
     activation: Activation
     output_activation: Activation
 
-    def _extend(self, **added: Sequence[str]) -> None:
-        for name, more in added.items():
-            object.__setattr__(self, name, (*getattr(self, name), *more))
-
     def __post_init__(self) -> None:
-        hidden, last, weights = (
-            self.activation_of(-1),
-            self.activation_of(self.depth - 1),
-            self.weights,
-        )
+        hidden, last = PrefixedActivation(self.activation, ""), self.activation_of(self.depth - 1)
         arrays = (*hidden.arrays, *last.arrays)
         self._extend(
-            operands=(*weights, *arrays),
-            required=weights,
+            operands=(*self.weights, *arrays),
+            required=self.weights,
             scalars=(*hidden.numbers, *last.numbers),
             have_rows=arrays,
             may_lack_rows=arrays,
@@ -125,11 +117,10 @@ class NetworkOperation(Operation):
             use, is_last = self.activation_of(index), index == self.depth - 1
             given = {"x": x, "weight": arrays[weight], "bias": arrays.get(f"biases[{index}]")}
             given |= {"out": arrays.get("out") if is_last else None, **use.own(arrays)}
-            layer = Linear(use.activation, out_dtype if is_last else None, False)
+            given = {name: array for name, array in given.items() if array is not None}
+            layer = Linear(use.activation, out_dtype if is_last else None, is_prepared=False)
             try:
-                result = layer.check({n: each for n, each in given.items() if each is not None})[
-                    "out"
-                ]
+                result = layer.check(given)["out"]
             except (TypeError, ValueError) as error:
                 whose = f"whose x is the output of layer {index - 1}, " * (index > 0)
                 raise type(error)(f"in layer {index}, {whose}{error}") from None
@@ -168,11 +159,8 @@ class Mlp(NetworkOperation):
         x, kept = as_matrix(builder, views["x"].at_least_2d(), "x"), self._kept_views(views)
         kept[-1]["out"], matrix_of = out, matrices_of(builder, views)
         for index, result in enumerate(self.outputs_of(views, self.out_dtype)):
-            use, weight, bias = (
-                self.activation_of(index),
-                views[self.weights[index]],
-                views.get(f"biases[{index}]"),
-            )
+            use = self.activation_of(index)
+            weight, bias = views[self.weights[index]], views.get(f"biases[{index}]")
             epilogue = Epilogue.of(
                 use.activation,
                 bias=bias and bias.broadcast((x.shape[0], weight.shape[0])),
@@ -188,9 +176,8 @@ class Mlp(NetworkOperation):
             return
         if whole.as_matrix() is None:
             out = builder.dense_scratch(whole.shape, whole.dtype)
-        plan_network(
-            builder, Network(tuple(self._layers(builder, views, as_matrix(builder, out, "out"))))
-        )
+        layers = self._layers(builder, views, as_matrix(builder, out, "out"))
+        plan_network(builder, Network(tuple(layers)))
         if out is not whole:
             copy(builder, out, whole, "the result, in the layout of out")
 

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from fuselt._dtypes import REALS, UINT8, Array, DType, accumulator, is_integral
+from fuselt._dtypes import REALS, UINT8, Array, DType, accumulator
 from fuselt._operations import checks, host
 from fuselt._operations.base import Arrays, Numbers, Result, Views
 from fuselt._operations.network import Mlp, NetworkOperation, matrices_of, numbered
@@ -45,10 +45,8 @@ class _Kept(NamedTuple):
 
 def _kept_by(operation: NetworkOperation, arrays: Arrays) -> Iterator[_Kept]:
     for layer, (shape, dtype) in enumerate(operation.outputs_of(arrays)):
-        activation, is_hidden = (
-            operation.activation_of(layer).activation,
-            layer < operation.depth - 1,
-        )
+        activation = operation.activation_of(layer).activation
+        is_hidden = layer < operation.depth - 1
         if is_hidden:
             yield _Kept(layer, "out", static(shape[-1]), dtype)
         if activation is not IDENTITY and not (is_hidden and activation in FROM_OUTPUT):
@@ -86,9 +84,7 @@ class MlpForward(Mlp):
 
     def check(self, arrays: Arrays) -> dict[str, Result]:
         results = super().check(arrays)
-        for name, array in arrays.items():
-            if not is_integral(array.dtype):
-                checks.require_real(name, array.dtype)
+        checks.require_not_complex(arrays)
         checks.product_type(arrays, "x", self.weights[0], is_bare=False)
         row_bytes = sum(kept.pitch for kept in _kept_by(self, arrays))
         return results | {SAVED_OPERAND: Result((*arrays["x"].shape[:-1], row_bytes), UINT8)}
@@ -119,12 +115,8 @@ class MlpBackward(NetworkOperation):
         self._extend(operands=gradients, written=gradients)
 
     def check(self, arrays: Arrays) -> dict[str, Result]:
-        dy, x, outputs = arrays["dy"], arrays["x"], self.outputs_of(arrays)
-        checks.require_real("dy", dy.dtype)
-        if dy.shape != outputs[-1].shape:
-            raise ValueError(
-                f"dy has shape {dy.shape}; pass the shape of the result, {outputs[-1].shape}"
-            )
+        x, outputs = arrays["x"], self.outputs_of(arrays)
+        checks.require_dy(arrays["dy"], outputs[-1].shape)
 
         def like(shape: tuple[Size, ...], dtype: DType, layer: int) -> Result:
             return Result(shape, dtype if dtype in REALS else outputs[layer].dtype)
@@ -157,10 +149,11 @@ class MlpBackward(NetworkOperation):
         if self._lowest == self.depth:
             return
         outputs, kept, top = self.outputs_of(views), _kept_views(self, views), self.depth - 1
-        dy, weights = (
-            as_matrix(builder, views["dy"].at_least_2d(), "dy"),
-            [views[name] for name in self.weights],
-        )
+
+        def matrix(name: str) -> View:
+            return as_matrix(builder, views[name].at_least_2d(), name)
+
+        dy, weights = matrix("dy"), [views[name] for name in self.weights]
         rows, matrix_of = dy.shape[0], matrices_of(builder, views)
 
         def bias_sums(layer: int) -> View | None:
@@ -168,11 +161,7 @@ class MlpBackward(NetworkOperation):
             return dbias and dbias.with_axes((1, dbias.shape[-1]), (0, dbias.strides[-1]))
 
         def input_of(layer: int) -> View:
-            return (
-                kept[layer - 1]["out"]
-                if layer
-                else as_matrix(builder, views["x"].at_least_2d(), "x")
-            )
+            return kept[layer - 1]["out"] if layer else matrix("x")
 
         (activation, saved), dtype = self._gradient_in(top, kept[top]), outputs[top].dtype
         dz = builder.scratch((rows, weights[top].shape[0]), dtype) if saved else dy
@@ -200,7 +189,7 @@ class MlpBackward(NetworkOperation):
             layers.append(Layer(problem, bias_sums(layer), dweight and input_of(layer), dweight))
             dz = epilogue.out
         if self.needs_x:
-            dx = Epilogue.of(out=as_matrix(builder, views["dx"].at_least_2d(), "dx"))
+            dx = Epilogue.of(out=matrix("dx"))
             layers.append(Layer(Problem(dz, weights[0].transposed(), outputs[0].dtype, dx)))
         if layers:
             plan_network(builder, Network(tuple(layers)))
@@ -209,23 +198,15 @@ class MlpBackward(NetworkOperation):
         outputs, kept, dy = self.outputs_of(arrays), _kept_arrays(self, arrays), arrays["dy"]
         rows = math.prod(arrays["x"].shape[:-1])
         for layer in reversed(range(self._lowest, self.depth)):
-            use, weight, dtype = (
-                self.activation_of(layer),
-                arrays[self.weights[layer]],
-                outputs[layer].dtype,
-            )
-            (activation, saved), dz = (
-                self._gradient_in(layer, kept[layer]),
-                dy.astype(accumulator(dtype)),
-            )
+            use, dtype = self.activation_of(layer), outputs[layer].dtype
+            activation, saved = self._gradient_in(layer, kept[layer])
+            weight, dz = arrays[self.weights[layer]], dy.astype(accumulator(dtype))
             if saved is not None:
                 dz = host.activation_backward(
                     activation, saved, dz, use.own(arrays), use.own(scalars)
                 )
-            x, matrix = (
-                kept[layer - 1]["out"] if layer else arrays["x"],
-                dz.reshape(rows, len(weight)),
-            )
+            x = kept[layer - 1]["out"] if layer else arrays["x"]
+            matrix = dz.reshape(rows, len(weight))
             if (dweight := arrays.get(f"dweights[{layer}]")) is not None:
                 dweight[...] = host.multiply(matrix.T, x.reshape(rows, x.shape[-1]), dtype)
             if (dbias := arrays.get(f"dbiases[{layer}]")) is not None:

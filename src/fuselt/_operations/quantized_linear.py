@@ -12,13 +12,11 @@ from fuselt._operations.preparation import with_padding
 from fuselt._passes.dequantize import dequantized
 from fuselt._plan.builder import Builder
 from fuselt._planner.quantized import plan_quantized
-from fuselt._problem.quantized import SCALE_MULTIPLE, Coded, QuantizedProblem, Scheme
+from fuselt._problem.quantized import SCALE_MULTIPLE, SUFFIXES, Coded, QuantizedProblem, Scheme
 from fuselt._problem.sizes import Size, require_static, static
 from fuselt._problem.tracing.functions import FUNCTIONS
 
 _MAX_INT8_K = 2**17 - 1  # so that K products of -128 by -128 fit in int32
-# The suffixes that name the arrays of a quantised operand, as in "weight" and "weight_scale".
-_PARTS = ("", "_scale", "_zero_point", "_order")
 
 
 class _Values(NamedTuple):
@@ -46,7 +44,7 @@ class QuantizedLayer(Layer):
 
     operands = (
         *Layer.operands[:-1],
-        *(f"{name}{part}" for name in ("weight", "x") for part in _PARTS[1:]),
+        *(f"{name}{suffix}" for name in ("weight", "x") for suffix in SUFFIXES[1:]),
     )
     have_rows = (*Layer.have_rows, "x_scale", "x_zero_point")
     may_lack_rows = (*Layer.may_lack_rows, "x_scale", "x_zero_point")
@@ -125,7 +123,7 @@ class QuantizedLayer(Layer):
 
     def _on_host(self, name: str, arrays: Arrays) -> codes.HostCoded:
         scheme = self._schemes[name]
-        data, scale, zero_point, order = (arrays.get(name + part) for part in _PARTS)
+        data, scale, zero_point, order = (arrays.get(name + suffix) for suffix in SUFFIXES)
         if name == "weight" and scheme.block is None:
             scale = arrays["weight_scale"][..., None]
             zero_point = None if zero_point is None else zero_point[..., None]

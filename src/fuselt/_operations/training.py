@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fuselt._dtypes import HALVES, REALS, UINT8, Array, DType, accumulator, is_integral, promote
+from fuselt._dtypes import HALVES, REALS, UINT8, Array, DType, accumulator, promote
 from fuselt._operations import checks, host
 from fuselt._operations.base import ActivatedOperation, Arrays, Numbers, Result, Views
 from fuselt._operations.linear import check_shapes, layer_problem
@@ -43,9 +43,7 @@ class Forward(ActivatedOperation):
 
     def check(self, arrays: Arrays) -> dict[str, Result]:
         checks.require_numbers(arrays)
-        for name, array in arrays.items():
-            if not is_integral(array.dtype):
-                checks.require_real(name, array.dtype)
+        checks.require_not_complex(arrays)
         dtype = checks.product_type(arrays, "x", "weight", is_bare=False)
         out = Result(check_shapes(arrays, self.activation), dtype)
         if self.activation is IDENTITY:
@@ -98,10 +96,8 @@ class Backward(ActivatedOperation):
 
     def check(self, arrays: Arrays) -> dict[str, Result]:
         dy, x, weight = arrays["dy"], arrays["x"], arrays["weight"]
-        checks.require_real("dy", dy.dtype)
         shape = (*x.shape[:-1], checks.result_width(weight.shape[0], self.activation, "weight"))
-        if dy.shape != shape:
-            raise ValueError(f"dy has shape {dy.shape}; pass the shape of the result, {shape}")
+        checks.require_dy(dy, shape)
         wanted = {
             "dx": Result(x.shape, x.dtype) if self.needs_x else None,
             "dweight": Result(weight.shape, weight.dtype) if self.needs_weight else None,
@@ -141,15 +137,11 @@ class Backward(ActivatedOperation):
         activation_backward(builder, job)
         dz = dz or dy
         if self.needs_x:
-            plan_product(
-                builder, Problem(dz, weight.transposed(), dtype, Epilogue.of(out=matrix("dx")))
-            )
+            to_dx = Epilogue.of(out=matrix("dx"))
+            plan_product(builder, Problem(dz, weight.transposed(), dtype, to_dx))
         if self.needs_weight:
-            a, b, epilogue = (
-                dz.transposed(),
-                matrix("x").transposed(),
-                self._to_dweight(views["dweight"]),
-            )
+            a, b = dz.transposed(), matrix("x").transposed()
+            epilogue = self._to_dweight(views["dweight"])
             plan_product(builder, Problem(a, b, dtype, epilogue, k_varies=True))
 
     def _to_dweight(self, dweight: View) -> Epilogue:

@@ -18,7 +18,8 @@ DEFAULT_ZERO_POINT = 8
 # cuBLASLt needs each row of block scales to be padded to exactly the next multiple of this many
 # elements. It also needs M to be a multiple of this.
 SCALE_MULTIPLE = 4
-_ENDINGS = ("", "_scale", "_zero_point", "_order")  # the name suffixes of a `Coded`'s four arrays
+# The suffixes that name the four arrays of a `Coded`, as in "weight" and "weight_scale".
+SUFFIXES = ("", "_scale", "_zero_point", "_order")
 
 
 class Scheme(NamedTuple):
@@ -104,16 +105,16 @@ class QuantizedProblem(NamedTuple):
         """Yield each array with its name, which starts with "a" for `x` and "b" for the weight."""
         for name, matrix in (("a", self.x), ("b", self.weight)):
             arrays = matrix[1:] if isinstance(matrix, Coded) else (matrix,)
-            pairs = zip(_ENDINGS, arrays, strict=False)
-            yield from ((name + ending, view) for ending, view in pairs if view is not None)
+            pairs = zip(SUFFIXES, arrays, strict=False)
+            yield from ((name + suffix, view) for suffix, view in pairs if view is not None)
         yield from self.epilogue.arrays()
 
     def with_views(self, **changes: View) -> "QuantizedProblem":
         """Replace arrays, by the names that `views` gives them."""
 
         def changed(name: str, matrix: Coded) -> Coded:
-            pairs = zip(_ENDINGS, matrix[1:], strict=True)
-            arrays: Any = (changes.pop(name + ending, view) for ending, view in pairs)
+            pairs = zip(SUFFIXES, matrix[1:], strict=True)
+            arrays: Any = (changes.pop(name + suffix, view) for suffix, view in pairs)
             return Coded(matrix.scheme, *arrays)
 
         x = changed("a", self.x) if isinstance(self.x, Coded) else changes.pop("a", self.x)
