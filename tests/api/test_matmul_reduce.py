@@ -379,7 +379,7 @@ def test_errors(backend):
         (TypeError, "out has dtype int64", (a, b, "max"), out((9,), np.int64)),
         (TypeError, "pass one of complex64", (c, b, "sum"), out((9,), float32)),
         (TypeError, "'max' is not defined for a complex64 product", (c, b, "max"), {}),
-        (TypeError, "complex", (a, b, "max"), {"alpha": 1j}),
+        (TypeError, "complex .* pass a real number$", (a, b, "max"), {"alpha": 1j}),
         (TypeError, "convert one to a floating type", (whole, whole, "max"), {}),
     ]:
         with pytest.raises(kind, match=message):

@@ -31,6 +31,8 @@ class _Reducing(Matmul):
         """Validate the product's operands. Return the shape and dtype of the values to reduce."""
         checks.require_numbers(arrays)
         dtype = self._values_type(checks.product_type(arrays, "a", "b", is_bare=False))
+        if self.has_complex_scalar and dtype not in COMPLEXES:
+            raise TypeError(f"alpha is complex but the product is {dtype}; pass a real number")
         inputs = {n: array for n, array in arrays.items() if n not in ("v", *self.written)}
         shape = Matmul.check(replace(self, out_dtype=None), inputs)["out"].shape
         if not shape:
@@ -81,8 +83,8 @@ class MatmulReduce(_Reducing):
             return default
         if default == INT64 or default in COMPLEXES:
             raise TypeError(f"out has dtype {arrays['out'].dtype}; pass one of {default}")
-        checks.require_real("out", given := arrays["out"].dtype)
-        dtype: DType = given
+        dtype: DType = arrays["out"].dtype
+        checks.require_real("out", dtype)
         return dtype
 
     def check(self, arrays: Arrays) -> dict[str, Result]:
