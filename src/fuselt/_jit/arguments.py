@@ -3,6 +3,7 @@
 The CUDA definition of the argument struct and the bytes passed at launch are both generated from
 that dict, so they cannot disagree. `Dynamic`, `Double` and `Address` are placeholders whose values
 are filled in at each launch.
+
 | In Python             | In CUDA                                             |
 |-----------------------|-----------------------------------------------------|
 | `int`, `Dynamic`      | `i64`                                               |

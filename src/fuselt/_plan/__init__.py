@@ -1,1 +1,1 @@
-"""What a plan is, and the builder and the interface with which backends add to one."""
+"""Plans, the interface through which backends add to one, and the cost model that picks a route."""

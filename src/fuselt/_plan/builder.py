@@ -35,8 +35,8 @@ _Problem = TypeVar("_Problem", Problem, QuantizedProblem, Network)
 AnyProblem: TypeAlias = Problem | QuantizedProblem
 
 Config: TypeAlias = Any  # an instance of one backend's `Config`
-# Routes by name: each backend with its config, or with None for its cheapest, and each rewrite with
-# None. The chooser takes the first of them that is on offer, whatever the estimates say.
+# Overrides the cost model. It maps a route's name to a config, or to None for a rewrite or for a
+# backend's cheapest config. The chooser takes the first of these routes that is available.
 Choice: TypeAlias = Mapping[str, Config]
 
 
@@ -76,8 +76,8 @@ class Backend(ABC, Generic[_Problem]):
     # A general backend takes nearly any product. Only the first one that is able to competes, and
     # the later ones are its fallbacks.
     is_general: ClassVar[bool] = False
-    can_save: ClassVar[bool] = False  # it writes what a backward pass needs along with the result
-    can_reduce: ClassVar[bool] = False  # it reduces the result's rows, and never stores them
+    can_save: ClassVar[bool] = False  # its epilogue can write `saved_z` and `saved_signs`
+    can_reduce: ClassVar[bool] = False  # its kernel can reduce each row without storing the product
 
     @property
     def key(self) -> str:
@@ -171,7 +171,7 @@ class DryRun(NamedTuple):
     """What some planning code would launch."""
 
     launches: list[tuple[Work, float]]  # each with the number of times that it runs
-    forks: list[Sequence[Any]]  # the chooser's routes, wherever no choice had settled them
+    forks: list[Sequence[Any]]  # for the tuner: the routes at each decision that was left open
 
     @property
     def steps(self) -> float:
@@ -192,7 +192,7 @@ class Builder:
     warnings: set[str] = field(default_factory=set)
     is_provisional: bool = False
     forks: list[Sequence[Any]] = field(default_factory=list)  # as in `DryRun`
-    # For each of the latest products: a key, the choice in force and the route taken.
+    # A cache of (key, choice in force, route taken), so that equal pieces are priced only once.
     recent_routes: deque[tuple[object, Choice, Any]] = field(
         default_factory=partial(deque, maxlen=8)
     )
@@ -242,7 +242,7 @@ class Builder:
         self.forks += inner.forks
 
     def for_each_range(self, bounds: Sequence[int], plan: Callable[[int, int], None]) -> None:
-        """Call `plan(start, stop)` for each two neighbours in `bounds`.
+        """Call `plan(start, stop)` for each pair of consecutive entries in `bounds`.
 
         A dry run plans only the first range, and scales its launches to stand for them all.
         """
@@ -272,7 +272,7 @@ class Builder:
         if column_major:
             return self.scratch((*shape[:-2], shape[-1], shape[-2]), dtype).transposed()
         pitch = round_up(upper(shape[-1]), max(1, VECTOR_BYTES // dtype.itemsize))
-        # A size that has been rounded cannot be a factor of a stride.
+        # `times` cannot multiply a rounded dynamic size by another, so use its upper bound.
         outer = (upper(n) if isinstance(n, Dynamic) and n.period > 1 else n for n in shape[:-1])
         return self.dense_scratch((*outer, pitch), dtype)._replace(shape=tuple(shape))
 
@@ -297,7 +297,10 @@ class Builder:
 
     @contextmanager
     def scratch_budget(self, problem: Problem, least: int = 0) -> Iterator[None]:
-        """Bound the scratch inside to a quarter of the problem's memory, 256 MiB or `least`."""
+        """Limit the block's scratch to a quarter of the operands' bytes, from 256 MiB to 2 GiB.
+
+        The limit is raised to `least` bytes if that is more.
+        """
         matrices = (view.without_repeats() for view in (problem.a, problem.b, problem.out))
         size = sum(math.prod(map(lower, view.shape)) * view.dtype.itemsize for view in matrices)
         if self.options.batch_invariant:
@@ -311,7 +314,7 @@ class Builder:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Free the scratch reserved inside afterwards. On an exception, drop its steps too."""
+        """Free the block's scratch when it ends. If it raises, discard its steps too."""
         steps, reasons, launches = len(self.steps), len(self.reasons), len(self._launches)
         top, peak, warnings = self._scratch_top, self._scratch_peak, set(self.warnings)
         try:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from fuselt._plan.target import Target
 from fuselt._plan.work import Counts, Work
 
-# The clocks that one of each count takes. "overlap" is the exponent in `fitted_clocks`.
+# The clocks per unit of each count, by name. "overlap" is the exponent in `fitted_clocks`.
 Coefficients: TypeAlias = Mapping[str, float]
 
 FOLDER = Path(__file__).with_name("calibrations")
@@ -24,7 +24,8 @@ _PESSIMISM = 1.25
 # Assume too that memory's time hides all but a tenth of that work, and that slow arithmetic hides
 # only half of memory's time.
 _EXPOSED_WORK, _EXPOSED_MEMORY = 0.1, 0.5
-# That a kernel uses Hopper's memory well says little of another GPU's, so there none beats these.
+# Bandwidth measured on Hopper says little about another GPU. So with no calibration, every kernel's
+# memory traffic takes at least this multiple of its time at the peak rate.
 _LEAST_MEMORY = {"dram": 1.15, "cold": 1.15, "l2": 1.5}
 _DEFAULT_OVERLAP = 2.0
 

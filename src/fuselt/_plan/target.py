@@ -58,8 +58,11 @@ class Target(NamedTuple):
         """Return the most multiply-adds of this type that one SM can do in a clock."""
         rates = _RATES[max(key for key in _RATES if key <= self.capability)]
         if dtype in HALVES or dtype.itemsize == 1 or (as_tf32 and self.capability >= (8, 0)):
+            # GeForce cards run tensor cores at half rate with float32 accumulators.
             is_halved = "GeForce" in self.name and self.capability >= (7, 0) and dtype.kind != "i"
-            size = 4 * FLOAT32.itemsize if dtype in COMPLEXES else dtype.itemsize  # four real ones
+            # The rate is inversely proportional to the element size. For a 2-byte type, this
+            # division turns flops into multiply-adds. A complex multiply-add is four real ones.
+            size = 4 * FLOAT32.itemsize if dtype in COMPLEXES else dtype.itemsize
             return rates.half / size / (2 if is_halved else 1)
         flops = rates.float64 if dtype in (FLOAT64, COMPLEX128) else rates.float32
         return flops / (8 if dtype in COMPLEXES else 2)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
-from fuselt._dtypes import BFLOAT16, FLOAT16, FLOAT64, HALVES, DType
+from fuselt._dtypes import FLOAT64, HALVES, DType
 from fuselt._plan.target import Target
 from fuselt._problem.epilogue import Epilogue
 from fuselt._problem.problem import Problem
@@ -72,15 +72,13 @@ class Work(NamedTuple):
     traffic: Traffic
     arithmetic_clocks: float = 0  # of the multiply-adds, at the whole GPU's peak rate
     is_ours: bool = False  # a product kernel of fuselt's, which is trusted less than cuBLASLt
-    worst_efficiency: float = 1  # of its arithmetic, on a GPU that has no calibration
+    worst_efficiency: float = 1  # the share of the peak rate assumed on an uncalibrated GPU
     reuse: Reuse = Reuse.WIDE
 
 
 def type_label(dtype: DType) -> str:
     """Return the name of a type in a calibration. Types that run equally fast share one."""
-    return (
-        "half" if dtype in (FLOAT16, BFLOAT16) else "8-bit" if dtype.itemsize == 1 else str(dtype)
-    )
+    return "half" if dtype in HALVES else "8-bit" if dtype.itemsize == 1 else str(dtype)
 
 
 def product_work(
@@ -109,7 +107,7 @@ def product_work(
         traffic or Traffic.of_product(target, problem),
         arithmetic,
         is_ours=True,
-        # cuBLASLt cannot reduce rows, so there it does not get the benefit of this doubt.
+        # cuBLASLt cannot fuse a reduction, so a kernel that does is not penalised against it.
         worst_efficiency=1 if problem.epilogue.reduction else efficiency,
         reuse=reuse_of(problem) if is_specialised else Reuse.WIDE,
     )

@@ -1,7 +1,7 @@
 """The routes of a network: each run of narrow layers is one kernel, or a product for each layer.
 
-In a backward layer that is not fused, the product that makes a gradient also applies the
-activation's slope, where that is faster.
+In a backward pass that goes layer by layer, the activation's derivative is applied either in the
+epilogue of the GEMM that computes `dy` or in an elementwise kernel, whichever is faster.
 """
 
 import itertools
@@ -59,7 +59,7 @@ def _laid_over(memory: View, view: View) -> View:
 
 
 def _with_scratch_in_turn(builder: Builder, network: Network, indices: Sequence[int]) -> Network:
-    """Store these layers' results, if they are unstored, in two buffers that take turns."""
+    """Store these layers' results, if they are unstored, in two ping-pong buffers."""
     outs = {i: out for i in indices if not is_stored(out := network.layers[i].problem.out)}
     for turn in ([*outs][::2], [*outs][1::2]):
         row_bytes = max((_row_bytes(outs[index]) for index in turn), default=0)
@@ -72,8 +72,8 @@ def _with_scratch_in_turn(builder: Builder, network: Network, indices: Sequence[
 def _plan_in_bands(builder: Builder, run: Network) -> None:
     """Plan a run on as many rows at a time as there is scratch for.
 
-    A weight's gradient needs its layer's result in memory. The results of all of a run's layers
-    together may take as much as two of them would in a backward pass layer by layer.
+    A weight's gradient is a separate GEMM, so each layer that has one must store its `dz`. The
+    scratch for all of them is limited to twice the widest, which going layer by layer also needs.
     """
     rows = run.layers[0].problem.m
     needed = [_row_bytes(each.problem.out) for each in run.layers if _needs_scratch(each)]

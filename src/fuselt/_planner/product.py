@@ -24,8 +24,8 @@ from fuselt._rewrites.saving import save_from_unrounded_sums, save_in_a_pass
 from fuselt._rewrites.selecting import BYTES_PER_KEPT, select_in_a_pass, select_in_slices
 
 MAX_MULTIPLICATIONS = 2**56  # minutes of work on any GPU; only broadcast views get there
-# Planning thousands of pieces takes seconds. That pays only if a fused kernel would compute the
-# product more often than this.
+# A fused search or chain recomputes the product for each slice of its results. The unfused route of
+# a huge product takes seconds to plan, so it competes only if there are more slices than this.
 _FEW_SLICES = 4
 
 

@@ -34,7 +34,7 @@ def able_backends(context: Context, problem: AnyProblem | Network) -> Iterator[B
     """Yield the backends that can run `problem` and are allowed to, in the list's order."""
     epilogue, forced = problem.epilogue, context.forced
     if epilogue.reduction == "chain" and not context.options.allow_split_k:
-        return  # a fused chain's spans are a split of its second product's K
+        return  # a fused chain always uses split-K for its second GEMM
     for backend in context.backends:
         if (
             isinstance(problem, backend.problem_type)
@@ -121,7 +121,7 @@ def choose(
     # either, since they depend on the row count.
     if context.forced or context.options.batch_invariant:
         choice = {routes[0].name: None, **choice}
-    elif _may_decline_permission(context, problem):
+    elif _offers_full_precision(context, problem):
         routes.append(Route(FULL_PRECISION, partial(_at_full_precision, builder)))
     if rewrite is not None:
         routes.append(rewrite)
@@ -157,11 +157,11 @@ def _repeats_recent_route(builder: Builder, problem: _Problem, route_key: object
     return False
 
 
-def _may_decline_permission(context: Context, problem: AnyProblem | Network) -> bool:
-    """Say whether float32's default routes should compete with those of a lower precision.
+def _offers_full_precision(context: Context, problem: AnyProblem | Network) -> bool:
+    """Say whether full float32 should compete although the options permit TF32 or bf16x3.
 
-    They can be faster, since they read layouts that the others must copy. Only a calibration's
-    estimates are good enough to tell when.
+    It can be faster, since it reads layouts that the others must copy. Only calibrated estimates
+    are accurate enough to tell when.
     """
     return (
         context.options.fp32_precision != "ieee"

@@ -84,7 +84,8 @@ def evaluate(
     sums = []
     for branch, product in enumerate(products):
         z = product
-        # A fused reduction is instruction-bound, so apply alpha and the bias in one FMA.
+        # A fused reduction is instruction-bound, so apply alpha and the bias in one FMA. No
+        # reduction has scales or `c`.
         if {"reduced", "alpha", "bias"} <= {*names}:
             sums.append(m.multiply_add(z, read("alpha", branch), read("bias", branch)))
             continue

@@ -1,4 +1,4 @@
-"""An activation's gradient as an activation, so that the product that makes `dy` can apply it."""
+"""Expresses an activation's gradient as an `Activation`, to fuse it into the GEMM that makes dy."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,8 +18,9 @@ def _from_output(name: str, gradient: Callable[..., Value]) -> tuple[Activation,
     )
 
 
-# A network keeps each hidden layer's output for the next weight's gradient. These activations need
-# nothing more: each maps to one whose gradient takes that output in place of `z`.
+# A network keeps each hidden layer's output anyway, to compute the next layer's weight gradient.
+# These activations' derivatives follow from that output, so `z` need not be saved too. Each maps to
+# a variant whose `gradient` takes the output in place of `z`.
 FROM_OUTPUT = dict(
     [
         _from_output("relu", RELU.gradient),
@@ -31,9 +32,9 @@ FROM_OUTPUT = dict(
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gradient(Activation):
-    """Maps `dy` to the gradient of `of`'s pre-activation, given the array parameter `saved`.
+    """Computes `dz` from `dy` for the activation `of`. Its first parameter is the saved array.
 
-    If `of` is gated, that gradient is twice as wide as `dy`, and no epilogue can make it.
+    If `of` is gated, `dz` is twice as wide as `dy`, so this cannot run in a GEMM's epilogue.
     """
 
     of: Activation

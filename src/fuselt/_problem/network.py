@@ -28,24 +28,24 @@ def is_stored(view: View) -> bool:
 
 
 class Layer(NamedTuple):
-    """One product of matrices. In a backward pass, more gradients are made from its result."""
+    """One GEMM of a network. In a backward pass its result is `dz`, and the other fields apply."""
 
     problem: Problem
-    column_sums: View | None = None  # receives the sum of the result's rows, as one row
+    column_sums: View | None = None  # receives the bias's gradient: the sum of the result's rows
     # `dweight` receives `result.T @ forward_input`.
     forward_input: View | None = None
     dweight: View | None = None
-    continues_sums: bool = False  # those two are added to what earlier rows have left
+    continues_sums: bool = False  # add to `column_sums` and `dweight` instead of overwriting them
 
     def with_rows(self, change: Callable[[View], View]) -> "Layer":
-        """Change each array that has a row for each of the network's rows."""
+        """Apply `change` to every array that has an M axis."""
         arrays = {n: change(view) for n, view in self.problem.views() if n != "b"}
         forward_input = self.forward_input and change(self.forward_input)
         return self._replace(problem=self.problem.with_views(**arrays), forward_input=forward_input)
 
 
 class Network(NamedTuple):
-    """Consecutive layers, of which each one's `a` is the `out` of the one before."""
+    """Consecutive layers. Each layer's `a` is the previous layer's `out`."""
 
     layers: tuple[Layer, ...]
 

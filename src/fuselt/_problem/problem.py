@@ -1,4 +1,4 @@
-"""The one form that every product is brought to."""
+"""`Problem`: a batched GEMM with its epilogue, which is what the planner and backends work on."""
 
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
@@ -10,8 +10,8 @@ from fuselt._problem.sizes import Size, size_product, static, upper
 from fuselt._problem.variables import ONE
 from fuselt._problem.views import View
 
-# A named axis, of which "t" indexes the results of a row's reduction; or a batch axis, counted from
-# the end of a view's axes.
+# M, N or K; "t", which indexes the results of one row's reduction; or a batch axis, given as a
+# negative index into a view's shape.
 Axis: TypeAlias = Literal["m", "n", "k", "t"] | int
 
 # The last two axes of the arrays that are fields of a `Problem`.
@@ -35,14 +35,15 @@ class Problem(NamedTuple):
     b: View
     dtype: DType  # in which the matrices are multiplied
     epilogue: Epilogue
-    b_parts: View | None = None  # `b` split into bfloat16 halves for bf16x3, if that has been done
+    b_parts: View | None = None  # `b` as `fuselt.Linear` has split it for _rewrites/bf16x3.py
     k_varies: bool = False  # K, and not M, follows the call's row count, as in a weight's gradient
     # The scales of FP8 blocks of `a` and `b`, as cuBLASLt takes them. Such a problem is never cut.
     block_scales: tuple[View, View] | None = None
-    indices: View | None = None  # receives the columns of the largest or smallest values
-    v: View | None = None  # a chain's result is `out @ v.T`
-    # A chain's result is added to that of earlier columns. A search finds the entries that follow
-    # the one just before `reduced`, in the array that `reduced` is a slice of.
+    indices: View | None = None  # for a search (`matmul_topk`): receives the best values' columns
+    v: View | None = None  # for a chain (`matmul_chain`), whose result is `out @ v.T`
+    # True in every piece but the first, when a chain or a search has been cut. A chain then adds to
+    # `reduced`. A search then resumes after the last entry that the previous piece found, which is
+    # stored just before `reduced`.
     continues: bool = False
 
     @property

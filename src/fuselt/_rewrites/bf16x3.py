@@ -2,6 +2,8 @@
 
 With each value split into `high + low`, the product is `low·high + high·low + high·high`. Tensor
 cores truncate their running sum, so the small products go first, and the large ones in chunks.
+
+Only the cuBLAS backends use this rewrite. Hopper's kernel splits float32 in its own way.
 """
 
 from collections.abc import Callable
@@ -39,7 +41,7 @@ def _parts_of(builder: Builder, view: View, *, is_b: bool, column_major: bool) -
 
 
 def run_as_bf16x3(builder: Builder, problem: Problem, plan: Callable[[Problem], None]) -> None:
-    """Split the matrices, in their own orders, and `plan` the bfloat16 product in chunks of K."""
+    """Split both matrices, keeping their layouts, and call `plan` on each chunk of the new K."""
     builder.note("float32 runs as three bfloat16 products")
     a_by_columns = problem.a.prefers_column_major and not builder.options.batch_invariant
     a = _parts_of(builder, problem.a, is_b=False, column_major=a_by_columns)

@@ -1,4 +1,4 @@
-"""Cutting a chain of two products into pieces, along the first one's columns and along `v`'s."""
+"""Cutting a chain, `epilogue(a @ b.T) @ v.T`, into pieces along N and along the result's width."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,7 @@ from fuselt._problem.sizes import ceil_power, floor_power, upper
 from fuselt._rewrites.pieces import cut
 from fuselt._rewrites.reducing import LEAST_COLUMNS, for_each_piece, in_bands, piece_width
 
+# A fused chain first packs `v` into scratch. These bound that copy, and each of its elements.
 _MOST_PACKED_BYTES = SCRATCH_FLOOR // 2
 _MOST_PACKED_ITEM_BYTES = 8
 

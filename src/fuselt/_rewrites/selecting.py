@@ -1,4 +1,8 @@
-"""Cutting a search for the best k of each row into pieces, along k or along the columns."""
+"""Cutting a top-k search into pieces, along k or along the product's columns.
+
+Here k is the number of results in each row, `Problem.t`, and not the GEMM's K. A *run* is a sorted
+list of one row's best values within a *group* of adjacent columns.
+"""
 
 from collections.abc import Callable
 
@@ -15,7 +19,7 @@ from fuselt._rewrites.reducing import (
 )
 
 _BLOCKS_PER_SM = 8
-_LEAST_COLUMNS_PER_K = 4  # in a group. With fewer, the merge would do most of the work
+_LEAST_COLUMNS_PER_K = 4  # a group has at least 4k columns, or the merge would do most of the work
 # A piece that is sorted whole counts as this many bytes for each value. With the merges' runs it
 # takes up to three times as many, which the scratch budget has room for.
 _SORTED_BYTES = 64
@@ -71,10 +75,8 @@ def _sort_pieces(builder: Builder, problem: Problem, plan: Callable[[Problem], N
     """Merge-sort each piece, and merge its best k with those of the earlier pieces."""
     k, group_width = problem.t, longest_buffer(builder.target, problem)
     width = piece_width(builder, problem, _SORTED_BYTES, max(LEAST_COLUMNS, k))
-    count, result = (
-        ceil_div(min(width, upper(problem.out.shape[-1])), group_width),
-        Runs.of_result(problem),
-    )
+    count = ceil_div(min(width, upper(problem.out.shape[-1])), group_width)
+    result = Runs.of_result(problem)
 
     def sort_piece(piece: Problem, start: int) -> None:
         runs = Runs.in_scratch(builder, problem, count, min(k, group_width))
