@@ -12,7 +12,7 @@ from fuselt._operations.linear import Layer
 from fuselt._problem.activations import IDENTITY
 from fuselt._problem.sizes import ROWS, upper
 from fuselt._problem.variables import SCRATCH
-from support import assert_equal, each, float16, float32, float64
+from support import assert_equal, complex64, complex128, each, float16, float32, float64
 from support.planning import (
     ADA,
     BLACKWELL,
@@ -366,6 +366,12 @@ def test_float32_stays_float32_under_nvidia_tf32_override():
         assert only_call(plan).gemm.compute_type == lt.ComputeType.COMPUTE_32F_PEDANTIC
     plan = plan_linear(*SIZE, float32, script=script, fp32_precision="tf32")
     assert only_call(plan).gemm.compute_type == lt.ComputeType.COMPUTE_32F_FAST_TF32
+
+
+def test_complex_numbers_escape_tensor_memory_in_a_wider_type():
+    script = Script(target=BLACKWELL._replace(cublas_version=(13, 0, 2)))
+    plan = plan_linear(*SIZE, complex64, script=script, backend="gemm", fp32_precision="tf32")
+    assert only_call(plan).gemm.a.dtype == complex128
 
 
 def test_a_defect_is_warned_of_once_and_only_by_a_call(monkeypatch):

@@ -43,7 +43,7 @@ call      type sizes             with      T4     A100   3090   L4     4090   H1
 linear    f16  8192x8192x8192    -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
 linear    f16  4096x4096x4096    relu      Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
 linear    f16  4096x768x3072     gelu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
-linear    f16  4096x3072x768     -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
+linear    f16  4096x3072x768     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 linear    f16  512x768x2304      -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 linear    f16  262144x256x256    silu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 linear    f16  262144x64x64      relu      Lt     Lt     Lt     Lt     Lt     smallk Lt     Lt
@@ -72,9 +72,9 @@ linear    f64  16x4096x1024      relu      Lt     Lt     Lt     Lt     Lt     Lt
 linear    f16  4095x4097x4093    relu      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 linear    f16  2048x768x50304    -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 linear    f16  262144x63x256     relu      Lt     Lt     Lt     Lt     Lt     smallk Lt     Lt
-linear    f16  262144x256x3      -         direct gemv   Lt     gemv   gemv   gemv   gemv   Lt
-linear    f32  100000x3x128      tanh      smallk smallk smallk tiled  smallk smallk smallk smallk
-linear    f32  100000x50x50      tanh      Lt     Lt     Lt     Lt     Lt     tiled  Lt     Lt
+linear    f16  262144x256x3      -         direct gemv   Lt     gemv   gemv   gemv   gemv   tiled
+linear    f32  100000x3x128      tanh      smallk smallk smallk smallk smallk smallk smallk smallk
+linear    f32  100000x50x50      tanh      Lt     Lt     Lt     tiled  tiled  tiled  Lt     Lt
 linear    f32  100000x100x10     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Small layers
 linear    f16  64x256x256        relu      Lt     tiled  Lt     Lt     Lt     hopper tiled  tiled
@@ -87,7 +87,7 @@ matmul    f32  1000000x3x3x3     -         direct direct direct direct direct di
 matmul    f64  100000x8x8x8      -         direct direct direct direct direct direct direct direct
 matmul    f32  256x128x128x128   -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 matmul    f16  96x512x64x512     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
-matmul    f16  96x512x512x64     -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+matmul    f16  96x512x512x64     -         Lt     Lt     Lt     Lt     Lt     Lt     Lt     Lt
 matmul    f32  1x1000000x1       -         direct direct direct Lt     Lt     direct direct Lt
 matmul    f32  100000x300x1      -         gemv   gemv   gemv   gemv   gemv   direct Lt     gemv
 matmul    f32  256x1048576x256   -         Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
@@ -100,14 +100,14 @@ backward  f32  1024x1024x1024    relu      Lt     Lt     Lt     Lt     Lt     ho
 reduce    f32  1048576x64x1024   argmin    Lt     sweep  sweep  sweep  sweep  hopper sweep  sweep
 reduce    f16  1048576x64x1024   argmin    Lt     sweep  sweep  sweep  sweep  hopper sweep  sweep
 reduce    f32  16384x8x16384     sum       Lt     sweep  sweep  sweep  sweep  sweep  sweep  sweep
-topk      f32  16384x128x131072  10        Lt     sweep  sweep  sweep  sweep  hopper sweep  sweep
-topk      f16  16384x768x131072  10        Lt     Lt     Lt     Lt     Lt     hopper sweep  Lt
-topk      f32  1x128x1048576     10        gemv   gemv   gemv   sweep  sweep  gemv   gemv   gemv
+topk      f32  16384x128x131072  10        Lt     Lt     Lt     sweep  sweep  hopper sweep  sweep
+topk      f16  16384x768x131072  10        Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
+topk      f32  1x128x1048576     10        gemv   gemv   gemv   gemv   gemv   gemv   gemv   gemv
 topk      f32  65536x3x65536     10        smallk sweep  sweep  sweep  sweep  sweep  sweep  sweep
 topk      f32  1024x128x131072   2000      Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 chain     f32  65536x64x65536    16        Lt     sweep  sweep  sweep  sweep  hopper sweep  sweep
 chain     f32  65536x8x65536     16        Lt     sweep  sweep  sweep  sweep  sweep  sweep  sweep
-chain     f64  32768x64x32768    16        Lt     sweep  Lt     sweep  sweep  sweep  sweep  Lt
+chain     f64  32768x64x32768    16        Lt     sweep  sweep  sweep  sweep  sweep  sweep  sweep
 chain     f32  8192x1024x8192    128       Lt     Lt     Lt     Lt     Lt     hopper Lt     Lt
 # Networks of four hidden layers and 16 outputs, by rows, inputs and width
 mlp       f16  786432x64x64      relu      Lt     net    net    net    net    net    net    net

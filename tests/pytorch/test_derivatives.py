@@ -151,10 +151,10 @@ def test_only_a_weight_that_is_often_differentiated_twice_leaves_the_fused_route
 
 @only("numpy")
 def test_under_batch_invariant_the_route_never_changes(torch, model):
+    first = model.ours(*model.operands)
+    for _ in range(3):
+        penalised(torch, model.ours, model.operands)
     with fuselt.options(batch_invariant=True):
-        first = model.ours(*model.operands)
-        for _ in range(3):
-            penalised(torch, model.ours, model.operands)
         assert type(model.ours(*model.operands).grad_fn) is type(first.grad_fn)
 
 
@@ -277,3 +277,56 @@ def test_a_formula_that_is_trivial(torch, device, function):
     device.assert_close(y, torch.from_numpy(function(z.numpy()) + 0 * z.numpy()))
     slope = float(function(3.0) - function(2.0))
     assert torch.equal(torch.autograd.grad(y.sum(), bias)[0], torch.full((N,), slope * M))
+
+
+@with_no_kernels
+def test_forward_mode_under_the_compiler(torch, model, compiled):
+    forward_ad, (x, *others) = torch.autograd.forward_ad, renewed(model.operands, ())
+    ours = compiled(model.ours)
+    ours(x, *others)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x.cos())
+        tangents = [forward_ad.unpack_dual(f(dual, *others)).tangent for f in (ours, model.theirs)]
+        torch.testing.assert_close(*tangents)
+
+
+@when_fused
+def test_a_frozen_layer_whose_checkpoint_recomputes_by_another_route(torch, device):
+    from torch.utils.checkpoint import checkpoint
+
+    ours = under_a_mode(partial(checkpoint, fused("tanh"), use_reentrant=False))
+    operands = renewed(device.layer(dtype=float64), (0,))
+    expected = penalised(torch, device.reference("tanh"), operands)
+    torch.testing.assert_close(penalised(torch, ours, operands), expected)
+
+
+@only("numpy")
+def test_bad_input_is_refused_on_every_route(torch, device):
+    x, weight, bias = operands = device.layer(dtype=float32)
+    for _ in range(3):
+        penalised(torch, fused("tanh"), operands)
+    with pytest.raises(ValueError, match="residual has shape"):
+        fused("tanh")(x, weight, bias, device.normal((2, M, N), float32))
+    with pytest.raises(TypeError, match="is not a name"):
+        torch.compile(fused(("leaky_relu", bias[0].detach())), backend="aot_eager")(x, weight)
+    with pytest.raises(ValueError, match="even"):
+        fused("swiglu")(x.as_subclass(type("Subclass", (torch.Tensor,), {})), weight[:3])
+
+
+@only("cpu")
+def test_a_compiled_result_may_be_changed_in_place(device, compiled):
+    ours = compiled(lambda *operands: fused("relu")(*operands).mul_(2))
+    device.check(ours, lambda *operands: 2 * device.reference("relu")(*operands), device.layer())
+
+
+def test_a_formula_s_derivatives_under_vmap(torch):
+    def total(z):
+        return fused(awkward(4.0))(z[:, None], torch.ones(1, 1, dtype=z.dtype)).sum()
+
+    z = torch.tensor([-40.0, -0.5, 0, 0.25, 40], dtype=torch.float64, requires_grad=True)
+    (slopes,) = torch.autograd.grad(total(z), z, create_graph=True)
+    torch.testing.assert_close(torch.vmap(torch.func.grad(total))(z[:, None])[:, 0], slopes)
+    row = partial(torch.autograd.grad, slopes, z, retain_graph=True)
+    hessian = torch.vmap(row)(torch.eye(5, dtype=z.dtype))[0]
+    torch.testing.assert_close(hessian, torch.autograd.functional.hessian(total, z))
+    torch.testing.assert_close(hessian, torch.func.jacrev(torch.func.grad(total))(z))

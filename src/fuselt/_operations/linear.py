@@ -6,6 +6,7 @@ from typing import ClassVar
 from fuselt._dtypes import DType, promote
 from fuselt._operations import checks, host
 from fuselt._operations.base import ActivatedOperation, Arrays, Numbers, Result, Views
+from fuselt._operations.outputs import require_output
 from fuselt._operations.preparation import with_padding
 from fuselt._plan.builder import Builder
 from fuselt._planner.product import plan_product
@@ -32,7 +33,7 @@ def check_shapes(arrays: Arrays, activation: Activation) -> tuple[Size, ...]:
     shape = (*x.shape[:-1], checks.result_width(weight.shape[0], activation, "weight"))
     checks.require_broadcast(arrays, "residual", shape)
     checks.require_parameters(arrays, activation, shape)
-    checks.require_output(arrays, "out", shape)
+    require_output(arrays, "out", shape)
     return shape
 
 

@@ -7,6 +7,7 @@ from typing import ClassVar
 from fuselt._dtypes import COMPLEXES, DType, promote
 from fuselt._operations import checks, host
 from fuselt._operations.base import ActivatedOperation, Arrays, Numbers, Result, Views
+from fuselt._operations.outputs import require_output
 from fuselt._plan.builder import Builder
 from fuselt._planner.product import plan_product
 from fuselt._problem.activations import IDENTITY
@@ -51,7 +52,7 @@ class Matmul(ActivatedOperation):
                 "or make out or out_dtype complex"
             )
         shape = self._result_shape(arrays)
-        checks.require_output(arrays, "out", shape)
+        require_output(arrays, "out", shape)
         return {"out": Result(shape, result)}
 
     def _result_shape(self, arrays: Arrays) -> tuple[Size, ...]:

@@ -9,6 +9,7 @@ from fuselt._dtypes import COMPLEXES, INT64, Array, DType, accumulator, promote
 from fuselt._operations import checks, host
 from fuselt._operations.base import Arrays, Numbers, Result, Views
 from fuselt._operations.matmul import Matmul, product_shape_of
+from fuselt._operations.outputs import require_output
 from fuselt._plan.builder import Builder
 from fuselt._planner.product import plan_product
 from fuselt._problem.activations import IDENTITY
@@ -95,7 +96,7 @@ class MatmulReduce(_Reducing):
                 "pass at least one column"
             )
         result = Result(shape[:-1], self._result_type(arrays, compute_type))
-        checks.require_output(arrays, "out", result.shape)
+        require_output(arrays, "out", result.shape)
         return {"out": result}
 
     def plan(self, builder: Builder, views: Views) -> None:
@@ -159,7 +160,7 @@ class MatmulChain(_Reducing):
             product_shape_of(shape, v.shape, ("the first product", "v")),
             checks.result_type(arrays, self.out_dtype, promote(dtype, v.dtype), IDENTITY),
         )
-        checks.require_output(arrays, "out", result.shape)
+        require_output(arrays, "out", result.shape)
         return {"out": result}
 
     def plan(self, builder: Builder, views: Views) -> None:

@@ -9,6 +9,7 @@ from fuselt._dtypes import HALVES, REALS, UINT8, Array, DType, accumulator, prom
 from fuselt._operations import checks, host
 from fuselt._operations.base import ActivatedOperation, Arrays, Numbers, Result, Views
 from fuselt._operations.linear import check_shapes, layer_problem
+from fuselt._operations.outputs import require_disjoint, require_output
 from fuselt._passes.activation_backward import ActivationBackward, activation_backward
 from fuselt._passes.copy import as_matrix
 from fuselt._plan.builder import Builder
@@ -110,9 +111,9 @@ class Backward(ActivatedOperation):
             dtype = result.dtype if result.dtype in REALS else promote(x.dtype, weight.dtype)
             if name in arrays:
                 checks.require_real(name, arrays[name].dtype)
-                checks.require_output(arrays, name, result.shape)
+                require_output(arrays, name, result.shape)
             results[name] = Result(result.shape, dtype)
-        checks.require_disjoint(arrays, "dweight", "dbias")
+        require_disjoint(arrays, "dweight", "dbias")
         return results
 
     def plan(self, builder: Builder, views: Views) -> None:

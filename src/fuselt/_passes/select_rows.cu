@@ -5,7 +5,8 @@
 // The block appends each value that beats its k-th best so far to a buffer in shared memory. When
 // enough have gathered, a radix select finds the new k-th best, and the others are dropped. The
 // order of the appends varies from run to run, but no two entries are equal, so the sorted result
-// does not. A k that is too large for this has groups no wider than the buffer, which are sorted.
+// does not. If k and one round of columns do not fit in the buffer together, the planner makes
+// each group no wider than the buffer, so that it cannot overflow.
 //
 // Upper-case names and types that no header declares are set at compile time by select.py.
 
@@ -19,8 +20,8 @@ constexpr int ROUND = THREADS * VECTOR_WIDTH;  // the columns that the block tes
 static_assert(ROUND <= LONGEST_ROUND);
 using Item = Entry<i64>;
 
-// The leading bytes of a rank, which is an entry as an unsigned number that is less if it is
-// better.
+// The radix select orders entries by rank: the key, flipped so that better is smaller, and then the
+// 64-bit index. This class holds the leading bytes of the wanted rank that are known so far.
 class RankPrefix {
   using Unsigned = Choose<sizeof(Key) == 4, u32, u64>;
   Unsigned key = 0, key_mask = 0;
@@ -83,7 +84,8 @@ class Buffer {
         if (prefix.matches(keys[i], indices[i]))
           atomicAdd(histogram + prefix.next_byte(keys[i], indices[i]), 1);
       __syncthreads();
-      // Every warp finds the bin for itself: first the eight bins that hold it, and then the one.
+      // Every warp scans the histogram, which saves a broadcast. Each lane sums 8 bins, in an order
+      // that avoids bank conflicts. Step 0 finds the 8 that hold `place`, and step 1 finds the bin.
       int own = 0, bin = 0;
 #pragma unroll
       for (int i = 0; i < 8; ++i) own += histogram[8 * lane() + (i + lane() / 4) % 8];
@@ -186,6 +188,8 @@ KERNEL(Arguments p) {
       count = appended;
       __syncthreads();
     }
+    // Select after the last round, at about 2k entries, or if another round could overflow the
+    // buffer. `settled` is the count after the last selection.
     bool is_due = !rounds.has_tile() || count > min(2 * kept + 64, int(p.capacity) - ROUND);
     if (is_due && count > settled && count >= kept) {
       last = buffer.keep_best(count, kept);

@@ -50,7 +50,7 @@ class Traffic(NamedTuple):
     @classmethod
     def of_product(cls, target: Target, problem: Problem, **extras: float) -> "Traffic":
         """Describe one read of each of the problem's inputs, and one write of each output."""
-        size = sum(view.max_bytes for _, view in problem.views())
+        size = sum(view.max_bytes for name, view in problem.views() if name != "b_parts")
         is_cold = upper(problem.m) <= COLD_ROWS and not problem.batch_shape
         return cls.of(target, size, is_cold * problem.b.max_bytes, **extras)
 

@@ -15,13 +15,14 @@ from fuselt._api.bindings import Binding
 from fuselt._problem.saved import saves_pre_activation
 from fuselt._settings import Settings
 from fuselt.torch import _cuda, _layer, _network, _plain, _routing, _second_order
+from fuselt.torch._checkpoints import hooks_are_installed
 
 
-def _is_plain(ctx: Any, dy: Tensor) -> bool:
-    """Return True if the backward pass must run as plain PyTorch."""
-    if torch.is_grad_enabled() and ctx.history is not None:
-        _second_order.record(ctx.history, ctx.settings)
-        ctx.history = None  # a Hessian passes through one call many times
+def _start_backward(ctx: Any, dy: Tensor) -> bool:
+    """Record any second derivative, and return True if the pass must run as plain PyTorch."""
+    if torch.is_grad_enabled() and ctx.weight_attributes is not None:
+        _second_order.record(ctx.weight_attributes)
+        ctx.weight_attributes = None  # a Hessian passes through one call many times
     # A subclass or a ZeroTensor may have no memory until PyTorch's dispatcher has handled it.
     return _routing.needs_plain_backward(dy) or type(dy) is not Tensor or dy._is_zerotensor()
 
@@ -58,18 +59,21 @@ class Layer(torch.autograd.Function):
         residual: Tensor | None,
         binding: Binding,
         settings: Settings,
-        history: dict[str, Any],
+        weight_attributes: dict[str, Any],
     ) -> tuple[Tensor, Tensor | None]:
         """Return the result, and a stand-in for `x` if that need not be kept.
 
         With a frozen weight no derivative reads `x`, so a stand-in with zero strides is saved, and
         `x` can be freed. The stand-in is an output, through which a second derivative reaches `x`.
         """
-        ctx.settings, ctx.binding, ctx.history = settings, binding, history
+        ctx.settings, ctx.binding, ctx.weight_attributes = settings, binding, weight_attributes
         outputs = _layer.forward(settings, binding, x, weight, bias, residual, saves=True)
         y, stand_in = outputs["out"], None
-        ctx.keeps_x = weight.requires_grad or not saves_pre_activation(
-            binding.activation, _cuda.numpy_type(y.dtype)
+        ctx.keeps_x = (
+            weight.requires_grad
+            or not saves_pre_activation(binding.activation, _cuda.numpy_type(y.dtype))
+            # What a checkpoint recomputes may be read by a call that has kept `x`.
+            or hooks_are_installed()
         )
         if not ctx.keeps_x:
             x = stand_in = x.new_empty_strided(x.shape, (0,) * x.ndim)
@@ -80,12 +84,15 @@ class Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dx: Tensor | None) -> tuple[Tensor | None, ...]:
-        """Return the gradients. Autograd sums the gradient of a broadcast residual to its shape."""
+        """Return the gradients. `dx` is the stand-in's, which only a second derivative gives.
+
+        Autograd sums the gradient of a broadcast residual to its shape.
+        """
         needs = ctx.needs_input_grad
         if dy is None:
             return dx, *(None,) * 6
         saved, *operands = ctx.saved_tensors[:4]
-        if not _is_plain(ctx, dy):
+        if not _start_backward(ctx, dy):
             gradients = _layer.backward(ctx.settings, ctx.binding, needs[:3], dy, saved, *operands)
         elif ctx.keeps_x:
             gradients = _plain.gradients(
@@ -107,11 +114,11 @@ class Network(torch.autograd.Function):
         ctx: Any,
         settings: Settings,
         network: _network.Network,
-        history: dict[str, Any],
+        weight_attributes: dict[str, Any],
         *operands: Any,
     ) -> Tensor:
         """Return the result."""
-        ctx.settings, ctx.network, ctx.history = settings, network, history
+        ctx.settings, ctx.network, ctx.weight_attributes = settings, network, weight_attributes
         outputs = _network.forward(settings, network, operands, saves=True)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(outputs["saved"], *operands, *network.arrays)
@@ -125,7 +132,7 @@ class Network(torch.autograd.Function):
         if dy is None:
             return (None,) * (3 + len(needs))
         saved, *operands = ctx.saved_tensors[: 1 + len(needs)]
-        if _is_plain(ctx, dy):
+        if _start_backward(ctx, dy):
             layers = partial(_plain.network, network.bindings)
             return None, None, None, *_plain.gradients(layers, needs, dy, *operands)
         gradients = _network.backward(ctx.settings, network, needs, dy, saved, *operands)

@@ -51,6 +51,11 @@ def _blocks(block: Scope | None) -> Iterator[Scope]:
         block = block.outer
 
 
+def hooks_are_installed() -> bool:
+    """Return True under saved-tensor hooks, as in both passes of a non-reentrant checkpoint."""
+    return _top_saved_tensors_default_hooks(True) is not None
+
+
 def record_options() -> None:
     """Make every checkpoint that encloses this call recompute with the options now in force."""
     if _top_saved_tensors_default_hooks(True) is not None:

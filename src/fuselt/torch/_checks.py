@@ -1,6 +1,7 @@
 """Validating tensors, with errors that name PyTorch's remedies."""
 
-from functools import lru_cache
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,10 @@ from torch import Tensor
 
 from fuselt._operations.base import Operation, Result
 from fuselt.torch import _cuda
+
+_MOST_PASSED = 1024
+_passed: set[object] = set()
+_form_of = attrgetter("shape", "dtype", "device", "layout")
 
 
 def require_floating(x: Tensor, weight: Tensor) -> None:
@@ -37,16 +42,19 @@ def check_tensors(values: dict[str, Any]) -> None:
 def check_operation(operation: Operation, values: dict[str, Any]) -> dict[str, Result]:
     """Apply the dispatcher's checks to any tensors, and return each output's shape and dtype."""
     check_tensors(values)
-    forms = (
-        (n, (*map(int, v.shape),), v.dtype) for n, v in values.items() if isinstance(v, Tensor)
-    )
-    return _results(operation, *forms)
-
-
-@lru_cache(maxsize=1024)
-def _results(operation: Operation, *forms: tuple[str, Any, torch.dtype]) -> dict[str, Result]:
     stand_ins = {
-        name: np.broadcast_to(np.empty((), _cuda.numpy_type(dtype)), shape)
-        for name, shape, dtype in forms
+        name: np.broadcast_to(np.empty((), _cuda.numpy_type(value.dtype)), [*map(int, value.shape)])
+        for name, value in values.items()
+        if isinstance(value, Tensor)
     }
     return operation.check(stand_ins)
+
+
+def check_once(kind: object, tensors: Iterable[Tensor | None], check: Callable[[], object]) -> None:
+    """Call `check`, unless it has passed for this kind of call on tensors of the same forms."""
+    key = kind, *[None if each is None else _form_of(each) for each in tensors]
+    if key not in _passed:
+        check()
+        if len(_passed) >= _MOST_PASSED:
+            _passed.clear()
+        _passed.add(key)

@@ -92,12 +92,17 @@ class _Formula(torch.autograd.Function):
     multiplies the NaN on the side that is not selected by 0.
     """
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, expression: Expression, labels: Sequence[str], *inputs: Any) -> Tensor:
-        ctx.expression, ctx.labels = expression, labels
-        ctx.numbers = [None if isinstance(each, Tensor) else each for each in inputs]
-        ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in inputs))
+    def forward(expression: Expression, labels: Sequence[str], *inputs: Any) -> Tensor:
         return _value(expression, labels, inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.expression, ctx.labels, *values = inputs
+        ctx.numbers = [None if isinstance(each, Tensor) else each for each in values]
+        ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in values))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -127,10 +132,9 @@ def _suits_autograd(activation: TracedActivation) -> bool:
 def evaluate(activation: TracedActivation, z: Sequence[Tensor], values: Iterable[Any]) -> Tensor:
     """Apply a formula, given the values of its parameters, to the pre-activations `z`."""
     arguments = activation.expression, (*SUMS[: len(z)], *activation.parameters)
-    # Transforms, forward mode and exported graphs have PyTorch's own derivatives.
+    # Forward mode and exported graphs have PyTorch's own derivatives.
     if (
         _suits_autograd(activation)
-        or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch.compiler.is_exporting()
         or torch._C._is_tracing()

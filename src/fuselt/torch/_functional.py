@@ -53,15 +53,14 @@ def linear(
     why_plain, needs_graph = _routing.inspect(
         "linear", _NAMES, (x, weight), (bias, residual), arrays
     )
-    if why_plain in (_routing.TRACED, _routing.SUBCLASS) or (why_plain and binding is None):
+    if why_plain in (_routing.TRACED, _routing.SUBCLASS) or (why_plain and is_compiling):
         return _plain.traced_layer(activation, x, weight, bias, residual)
     if x.is_nested:  # nn.TransformerEncoder nests its input if given a padding mask
         y = _nested_linear(x, weight, bias, activation)
         return y if residual is None else y + residual
-    history = _second_order.count_call(weight) if needs_graph and binding else None
+    attributes = _second_order.count_call(weight) if needs_graph and binding else None
     if why_plain and binding:
-        if why_plain != _routing.SECOND_ORDER:  # which fused calls have just checked, at less cost
-            _layer.check(binding, x, weight, bias, residual)
+        _layer.check(binding, x, weight, bias, residual)
         return _plain.writable(_plain.layer(binding, x, weight, bias, residual))
     x, weight, bias = _routing.autocast((x, weight, bias))
     fused = residual if residual is None or residual.dtype == x.dtype else None
@@ -69,7 +68,7 @@ def linear(
         y = _operators.linear(x, weight, bias, fused, activation, needs_graph)
     elif needs_graph:
         settings = _options.for_forward()
-        y = _autograd.apply_layer(x, weight, bias, fused, binding, settings, history)[0]
+        y = _autograd.apply_layer(x, weight, bias, fused, binding, settings, attributes)[0]
     else:
         settings = _options.for_forward()
         y = _layer.forward(settings, binding, x, weight, bias, fused, saves=False)["out"]
@@ -106,9 +105,9 @@ def plan_linear(
     why_plain, saves = _routing.inspect(
         "linear", _NAMES, (x, weight), (bias, residual), binding.arrays
     )
+    if why_plain != _routing.SUBCLASS:
+        _layer.check(binding, x, weight, bias, residual)
     if why_plain:
-        if why_plain != _routing.SUBCLASS:
-            _layer.check(binding, x, weight, bias, residual)
         return None if why_plain == _routing.NOT_ON_A_GPU else why_plain
     x, weight, bias = _routing.autocast((x, weight, bias))
     fused = residual if residual is None or residual.dtype == x.dtype else None

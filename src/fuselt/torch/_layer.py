@@ -23,8 +23,12 @@ def values_of(
 
 def check(binding: Binding, *operands: Any) -> None:
     """Raise the errors of `forward`, for a call that runs as plain PyTorch."""
-    operation = _cuda.forward_dispatcher(binding, saves=False).operation
-    _checks.check_operation(operation, values_of(binding, *operands))
+
+    def check_all() -> None:
+        operation = _cuda.forward_dispatcher(binding, saves=False).operation
+        _checks.check_operation(operation, values_of(binding, *operands))
+
+    _checks.check_once(binding.activation, operands + binding.arrays, check_all)
 
 
 def run_checked(

@@ -54,17 +54,16 @@ def mlp(
         return _plain.network(activations, *operands, layer=_plain.traced_layer)
     if x.is_nested:
         return _plain.network(activations, *operands, layer=_one_layer)
-    history = _second_order.count_call(operands[1]) if needs_graph else None
+    attributes = _second_order.count_call(operands[1]) if needs_graph else None
     if why_plain:
-        if why_plain != _routing.SECOND_ORDER:  # as in `linear`
-            _network.check(network, operands)
+        _network.check(network, operands)
         return _plain.writable(_plain.network(network.bindings, *operands))
     operands = _routing.autocast(operands)
     if _routing.is_under_a_mode():
         return _network_operators.mlp(operands, activations, needs_graph)
     settings = _options.for_forward()
     if needs_graph:
-        return _autograd.apply_network(settings, network, history, *operands)
+        return _autograd.apply_network(settings, network, attributes, *operands)
     y: Tensor = _network.forward(settings, network, operands, saves=False)["out"]
     return y
 

@@ -80,8 +80,12 @@ def _checked_dtypes(matrices: Sequence[Tensor]) -> set[torch.dtype]:
 
 def check(network: Network, operands: Sequence[Any]) -> None:
     """Raise the errors of `forward`, for a call that runs as plain PyTorch."""
-    _checked_dtypes(operands[: network.depth + 1])
-    _checks.check_operation(network.inference.operation, network.values_of(operands))
+
+    def check_all() -> None:
+        _checked_dtypes(operands[: network.depth + 1])
+        _checks.check_operation(network.inference.operation, network.values_of(operands))
+
+    _checks.check_once(network.fields, (*operands, *network.arrays), check_all)
 
 
 def forward(

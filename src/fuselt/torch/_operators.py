@@ -100,8 +100,8 @@ def _keep(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
     x, weight, bias, _, ctx.recipe, ctx.numbers, arrays, _, ctx.options = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    # Save the same tensors as `_autograd.Layer`. An activation checkpoint compares the number of
-    # saved tensors, and its recomputation may go through that class instead of this operator.
+    # Save what `_autograd.Layer` saves under a checkpoint, whose recomputation may go through that
+    # class instead of this operator.
     ctx.save_for_backward(output[1] if ctx.recipe else None, x, weight, bias, *arrays)
 
 

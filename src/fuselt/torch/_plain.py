@@ -6,13 +6,14 @@ or tensor subclass. _routing.py decides when a call comes here.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fuselt._api.bindings import Binding
+from fuselt._operations.checks import result_width
 from fuselt._problem.activations import Activation
 from fuselt._problem.tracing.traced import TracedActivation
 from fuselt.torch import _formulas, _recipes
@@ -69,7 +70,7 @@ def activated(binding: Binding, z: Tensor, dtype: torch.dtype) -> Tensor:
         y = _BUILT_IN[activation.name](z, binding.by_name()["slope"])
     else:
         y = _BUILT_IN[activation.name](z)
-    return y if y.dtype == dtype else y.to(dtype)
+    return cast(Tensor, _converted(y, dtype))
 
 
 def layer(
@@ -129,7 +130,10 @@ def layer_from_recipe(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *recipe: Any
 ) -> Tensor:
     """Run `layer` with an activation that `_recipes.encoded` has encoded."""
-    return layer(_recipes.decoded(*recipe), x, weight, bias, residual)
+    binding = _recipes.decoded(*recipe)
+    if binding.activation.gated:  # PyTorch would broadcast two halves of unequal widths
+        result_width(int(weight.shape[0]), binding.activation, "weight")
+    return writable(layer(binding, x, weight, bias, residual))
 
 
 def gradients(

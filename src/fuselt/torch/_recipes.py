@@ -52,6 +52,8 @@ def encoded(activation: Any) -> tuple[str, list[float], list[Tensor]]:
         return f"{kinds}:{formula._text}", numbers, arrays_of(activation)
     if isinstance(activation, (tuple, list)):
         name, slope = activation
+        if not _is_number(slope):
+            binding_of(activation)  # for its error
         return name, [float(slope)], []
     return activation or "", [], []
 

@@ -19,10 +19,14 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from fuselt.torch import _second_order
 from fuselt.torch._plain import ORDINARY_TYPES
 
+# The reasons to run as plain PyTorch, as `explain` gives them.
 TRACED = "the call is being traced"
 SUBCLASS = "an operand is a tensor subclass"
 NOT_ON_A_GPU = "x is not on a GPU"
 SECOND_ORDER = "the weight's recent calls were differentiated twice"
+_TRANSFORMED = "a transform of torch.func is active"
+_FORWARD_MODE = "an operand has a forward-mode tangent"
+_LEARNABLE = "a formula's tensor requires a gradient"
 
 
 def is_on_gpu(x: Tensor) -> bool:
@@ -59,13 +63,14 @@ def inspect(
     if not is_ordinary:
         return SUBCLASS, False
     if torch._C._are_functorch_transforms_active():
-        return "a transform of torch.func is active", False
-    if forward_ad._current_level >= 0 and has_tangent(*operands, *arrays):
-        return "an operand has a forward-mode tangent", False
+        return _TRANSFORMED, False
+    # The compiler's stand-ins for the operands have no tangents.
+    if forward_ad._current_level >= 0 and (is_compiling or _has_tangent(*operands, *arrays)):
+        return _FORWARD_MODE, False
     if torch.is_grad_enabled():
         for array in arrays:
             if array.requires_grad:
-                return "a formula's tensor requires a gradient", False
+                return _LEARNABLE, False
         for tensor in operands:
             if tensor is not None and tensor.requires_grad:
                 needs_graph = True
@@ -95,7 +100,7 @@ def _require_tensor(function: str, name: str, value: Any) -> None:
         )
 
 
-def has_tangent(*tensors: Tensor | None) -> bool:
+def _has_tangent(*tensors: Tensor | None) -> bool:
     """Return True if any has a forward-mode tangent, which a kernel would drop."""
     unpack: Any = forward_ad.unpack_dual
     return any(each is not None and unpack(each).tangent is not None for each in tensors)
@@ -106,7 +111,7 @@ def needs_plain_backward(dy: Tensor) -> bool:
     return (
         torch.is_grad_enabled()
         or not torch._C._has_storage(dy)
-        or (forward_ad._current_level >= 0 and has_tangent(dy))
+        or (forward_ad._current_level >= 0 and _has_tangent(dy))
     )
 
 

@@ -6,15 +6,17 @@ has happened to a weight twice in quick succession, its next calls start in plai
 call then finds out whether that is still worthwhile.
 
 The state is one counter among the attributes of the weight, which falls with each training call.
+While it is positive, calls start in plain PyTorch. From 0 down to -_SUCCESSION they are fused, and
+a second derivative raises it to _PLAIN_CALLS. Below that it is removed, and one sets it to 0.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _top_saved_tensors_default_hooks
 
-from fuselt._settings import Settings
+from fuselt._settings import current_settings
+from fuselt.torch._checkpoints import hooks_are_installed
 
 _COUNTER = "_fuselt_plain_calls"
 _PLAIN_CALLS = 256  # so that the fused calls in between take under 1% of the time
@@ -23,8 +25,14 @@ _SUCCESSION = 8  # calls
 
 def is_expected(weight: Tensor) -> bool:
     """Return True if a training call with this weight should start in plain PyTorch."""
-    # A checkpoint, which installs these hooks, must recompute by the route of its forward pass.
-    return vars(weight).get(_COUNTER, 0) > 0 and _top_saved_tensors_default_hooks(True) is None
+    return (
+        vars(weight).get(_COUNTER, 0) > 0
+        # A checkpoint must recompute by the route of its forward pass.
+        and not hooks_are_installed()
+        # The two routes round differently, and these ask for the same bits from every call.
+        and not current_settings().options.batch_invariant
+        and not torch.are_deterministic_algorithms_enabled()
+    )
 
 
 def count_call(weight: Tensor) -> dict[str, Any]:
@@ -37,8 +45,6 @@ def count_call(weight: Tensor) -> dict[str, Any]:
     return attributes
 
 
-def record(attributes: dict[str, Any], settings: Settings) -> None:
+def record(attributes: dict[str, Any]) -> None:
     """Record that a fused call's gradients were made differentiable."""
-    # The two routes round differently, and these settings ask for the same bits from every call.
-    if not (settings.options.batch_invariant or torch.are_deterministic_algorithms_enabled()):
-        attributes[_COUNTER] = _PLAIN_CALLS if _COUNTER in attributes else 0
+    attributes[_COUNTER] = _PLAIN_CALLS if _COUNTER in attributes else 0

@@ -16,7 +16,8 @@ from fuselt._backends.direct.tiled_work import TiledWork
 from fuselt._backends.direct.tiles import TILES, TiledLayout, general_tiles, tiles_for
 from fuselt._backends.direct.tiling import Tiling, tiling_of
 from fuselt._dtypes import COMPLEXES, REALS
-from fuselt._plan.builder import Backend, Builder, Candidate, Context
+from fuselt._plan.backend import Backend, Candidate, Context
+from fuselt._plan.builder import Builder
 from fuselt._plan.calibration import estimate_us
 from fuselt._plan.chooser import ranked
 from fuselt._plan.kernels import THREADS
@@ -94,7 +95,7 @@ class Direct(Backend[Problem]):
         if elements > _MOST_ELEMENTS:
             return "takes no results this large"
         if problem.epilogue.reduction and not tiles_for(context, problem):
-            return "needs compute capability 8.0 to reduce rows"
+            return "reduces rows only from compute capability 8.0, and with K up to 2**30"
         return None
 
     def candidates(self, context: Context, problem: Problem) -> Iterator[Candidate]:

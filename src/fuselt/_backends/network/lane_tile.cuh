@@ -73,7 +73,8 @@ class TileLoad {
   }
 
   __forceinline__ void load_vectors(const Matrix& matrix, const Row& row, int left, int i) {
-    // A lane with no vector loads the first. A conditional load would hold its registers for good.
+    // A lane whose vector is out of range loads column `left`, and discards it. After a conditional
+    // load, the compiler would keep the registers live throughout the kernel.
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v)
       vectors[i][v] = {matrix, row, left + has_vector(v) * first_column(v), left + VALID};

@@ -94,7 +94,8 @@ __forceinline__ void run_chunks(const Arguments& p, int layer, const Rows& rows,
       if (int j = i % (COLUMNS / 4);
           LEFT + j / 2 * 8 + 8 > S::N && LEFT + accumulator_column(j) >= S::N)
         out.at[i] = {};
-    // Otherwise a cheap activation waits for the next layer, with every chunk's accumulators.
+    // Without this, ptxas delays a cheap activation until the next layer needs it, which keeps
+    // every chunk's accumulators live.
     if constexpr (PARTS == 1 && RIGHT < WIDTH)
 #pragma unroll
       for (int j = 0; j < COLUMNS / 4; j += 4)
@@ -109,7 +110,7 @@ __forceinline__ void run_chunks(const Arguments& p, int layer, const Rows& rows,
 // The warps that multiply together, one or a warpgroup, take GROUP_ROWS rows at a time. These go to
 // the blocks first, so that a few rows are spread over as many SMs as possible.
 constexpr int GROUP_WARPS = USES_WGMMA ? 4 : 1, GROUP_ROWS = GROUP_WARPS * WARP_ROWS;
-constexpr int WARP_GROUPS = CONSUMER_WARPS / GROUP_WARPS;
+constexpr int GROUPS_PER_BLOCK = CONSUMER_WARPS / GROUP_WARPS;
 // Return the first row of the block's n-th group of rows.
 __forceinline__ i64 top_of(u32 n) { return (u64(n) * gridDim.x + blockIdx.x) * GROUP_ROWS; }
 __forceinline__ u32 pass_rows() { return gridDim.x * CONSUMER_WARPS * WARP_ROWS; }
@@ -149,15 +150,15 @@ __forceinline__ void consume(const Arguments& p, int warp) {
   constexpr int K = Segment<0>::K;
   Weights weights(warp);
   u32 group = warp / GROUP_WARPS;
-  for (; top_of(group) < p.extent.rows; group += WARP_GROUPS) {
-    pin(group);  // or else the compiler would step a 64-bit row beside it
+  for (; top_of(group) < p.extent.rows; group += GROUPS_PER_BLOCK) {
+    pin(group);  // which stops the compiler from also keeping a 64-bit row counter
     Rows rows(p.extent, top_of(group) + warp % GROUP_WARPS * WARP_ROWS);
     auto x = TileLoad<XSource, padded(K), K, X_ALIGNED>(p.x.matrix, rows, 0).values();
     prefetch(p.x, next_pass(p, rows));
     run_segments(p, rows, weights, Inputs<K>(convert_all<Source>(x)));
   }
   // Every warp must release the streamed weights, even if it has no rows in the block's last pass.
-  if (STREAMS && top_of(group - group % WARP_GROUPS) < p.extent.rows) weights.skip_pass();
+  if (STREAMS && top_of(group - group % GROUPS_PER_BLOCK) < p.extent.rows) weights.skip_pass();
   if constexpr (SUMS_COLUMNS) store_column_sums(p);
 }
 

@@ -19,7 +19,8 @@
 constexpr int PARTS = part_count<Source>, CHUNK = 64;
 constexpr int LOADERS = STREAMS && !USES_WGMMA ? 32 : 128;  // the threads that load one chunk
 
-// compute-sanitizer checks what mma.sync reads, and cannot follow one lane's arrival for its warp.
+// With mma.sync, every lane arrives on the mbarriers. One arrival for each warp would be enough,
+// but racecheck would then report the other lanes' accesses as hazards.
 constexpr int WARP_ARRIVALS = USES_WGMMA ? 1 : 32;
 
 __forceinline__ void arrive_as_lane(u32 barrier) {
