@@ -1,7 +1,7 @@
 """Judges the chooser, under the installed calibration, against timings."""
 
 from benchmarks.calibration.timings import Timed
-from fuselt._plan.backend import Choice
+from fuselt._plan.builder import Choice
 
 
 def loss_of(timed: Timed, backend: str | None = None) -> float | None:

@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.calibration.samples import Planner, Sample
 from fuselt._errors import FuseltError
 from fuselt._plan import compiling
-from fuselt._plan.backend import BackendError, Choice
+from fuselt._plan.builder import BackendError, Choice
 from fuselt._plan.chooser import price_of
 from fuselt._plan.work import COLD_ROWS
 from fuselt._problem.sizes import ceil_div, round_up

@@ -17,8 +17,7 @@ from fuselt._operations.network_training import MlpBackward, MlpForward
 from fuselt._operations.quantized_linear import QuantizedLayer
 from fuselt._operations.reduction import MatmulChain, MatmulReduce, MatmulTopk
 from fuselt._operations.training import BiasForm, Forward
-from fuselt._plan.backend import Choice, Context, Gpu
-from fuselt._plan.builder import Builder, DryRun, OverBudgetError
+from fuselt._plan.builder import Builder, Choice, Context, DryRun, Gpu, OverBudgetError
 from fuselt._plan.chooser import price_of
 from fuselt._plan.steps import Plan
 from fuselt._plan.target import Target

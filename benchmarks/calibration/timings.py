@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.calibration.samples import Described, Planner, Sample
-from fuselt._plan.backend import Choice
+from fuselt._plan.builder import Choice
 from fuselt._plan.target import Target
 from fuselt._tuning.store import decode_choice, encode_choice
 

@@ -8,8 +8,7 @@ import pytest
 import fuselt
 from fuselt._backends import BACKENDS
 from fuselt._jit.arguments import TensorMap
-from fuselt._plan.backend import Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import THREADS, add_kernel
 from fuselt._plan.steps import LaunchShape
 from fuselt._plan.work import elementwise_work

@@ -9,8 +9,7 @@ import pytest
 
 import fuselt
 from fuselt._backends import BACKENDS
-from fuselt._plan.backend import Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Builder, Context
 from fuselt._planner.product import plan_product
 from fuselt._problem.sizes import (
     Dynamic,

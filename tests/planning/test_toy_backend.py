@@ -140,7 +140,7 @@ def test_it_is_passed_over_once_it_has_failed(copy):
     code = """
         from fuselt._dispatch import fallback
         from fuselt._operations.linear import Layer
-        from fuselt._plan.backend import BackendError
+        from fuselt._plan.builder import BackendError
         from fuselt._problem.activations import IDENTITY
 
         arrays = {"x": array(64, 13), "weight": array(96, 13)}

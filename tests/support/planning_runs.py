@@ -25,7 +25,7 @@ from fuselt._dispatch.checked import SIZE_NAMES
 from fuselt._dispatch.operands import by_name
 from fuselt._passes import activation_backward
 from fuselt._plan import builder
-from fuselt._plan.backend import Choice
+from fuselt._plan.builder import Choice
 from fuselt._plan.target import Target
 from fuselt._rewrites import bf16x3, dequantizing, row_bands
 from support.arrays import LAYOUTS

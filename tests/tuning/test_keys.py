@@ -11,7 +11,7 @@ import fuselt
 from fuselt._backends import BACKENDS
 from fuselt._backends.skinny import Skinny
 from fuselt._dtypes import E4M3
-from fuselt._plan.backend import Context
+from fuselt._plan.builder import Context
 from fuselt._planner.alternatives import plan_alone
 from fuselt._problem.epilogue import role_of
 from fuselt._tuning import tuner, workbench

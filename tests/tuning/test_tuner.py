@@ -7,7 +7,7 @@ from fuselt._backends import BACKENDS
 from fuselt._backends.cublas.defects import SPLIT_K_TAIL
 from fuselt._backends.cublas.runtime.library import Library
 from fuselt._dispatch.cache import forget_plans
-from fuselt._plan.backend import Context
+from fuselt._plan.builder import Context
 from fuselt._planner.alternatives import plan_alone
 from fuselt._tuning import choices as tuned_choices
 from fuselt._tuning import tuner

@@ -8,7 +8,7 @@ before it. `reference` can run any GEMM, and needs no scratch memory.
 from typing import Any
 
 from fuselt._backends import cublas, direct, hopper, network, quantized, reference, skinny
-from fuselt._plan.backend import Backend
+from fuselt._plan.builder import Backend
 
 BACKENDS: list[Backend[Any]] = [
     network.FusedLayers(),

@@ -4,7 +4,7 @@ from typing import Any
 from fuselt._dispatch.checked import CheckedCall
 from fuselt._dtypes import Array, DType
 from fuselt._operations.base import Operation
-from fuselt._plan.backend import Gpu
+from fuselt._plan.builder import Gpu
 from fuselt._settings import Settings
 
 class Dispatcher:

@@ -9,8 +9,15 @@ from typing import NamedTuple
 from fuselt._backends import BACKENDS
 from fuselt._dispatch.checked import CheckedCall
 from fuselt._errors import FallbackWarning, UnsupportedError
-from fuselt._plan.backend import AnyProblem, BackendError, CaptureError, Choice, Context
-from fuselt._plan.builder import Builder, OverBudgetError
+from fuselt._plan.builder import (
+    AnyProblem,
+    BackendError,
+    Builder,
+    CaptureError,
+    Choice,
+    Context,
+    OverBudgetError,
+)
 from fuselt._plan.steps import Plan
 from fuselt._rewrites.overlap import with_safe_operands
 from fuselt._runtime.driver import is_intact

@@ -11,8 +11,7 @@ from operator import attrgetter
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 from fuselt._errors import UnsupportedError
-from fuselt._plan.backend import Candidate, Config
-from fuselt._plan.builder import MAX_STEPS, Builder, DryRun, OverBudgetError
+from fuselt._plan.builder import MAX_STEPS, Builder, Candidate, Config, DryRun, OverBudgetError
 from fuselt._plan.compiling import cost_us
 from fuselt._plan.target import Target
 from fuselt._problem.sizes import StaticSizeNeededError

@@ -3,8 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fuselt._plan.backend import AnyProblem, BackendError, Choice, Context
-from fuselt._plan.builder import Builder, DryRun, OverBudgetError
+from fuselt._plan.builder import (
+    AnyProblem,
+    BackendError,
+    Builder,
+    Choice,
+    Context,
+    DryRun,
+    OverBudgetError,
+)
 from fuselt._plan.steps import Plan
 from fuselt._planner.product import plan_without_regrouping
 from fuselt._planner.quantized import plan_quantized

@@ -8,8 +8,15 @@ from typing import Any, TypeVar
 
 from fuselt._dtypes import COMPLEX64, FLOAT32
 from fuselt._errors import UnsupportedError
-from fuselt._plan.backend import AnyProblem, Backend, Config, Context
-from fuselt._plan.builder import SCRATCH_ALIGNMENT, Builder, OverBudgetError
+from fuselt._plan.builder import (
+    SCRATCH_ALIGNMENT,
+    AnyProblem,
+    Backend,
+    Builder,
+    Config,
+    Context,
+    OverBudgetError,
+)
 from fuselt._plan.calibration import is_calibrated
 from fuselt._plan.chooser import NoRouteError, Route, ranked, take_cheapest
 from fuselt._problem.network import Network

@@ -10,8 +10,7 @@ from collections.abc import Callable
 
 from fuselt._dtypes import BFLOAT16, FLOAT32
 from fuselt._passes.split_float32 import PART_ALIGNMENT, split_float32
-from fuselt._plan.backend import Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Builder, Context
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import round_up, static
 from fuselt._problem.views import View

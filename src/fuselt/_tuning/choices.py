@@ -6,7 +6,7 @@ from functools import cached_property
 
 from fuselt._errors import FuseltError
 from fuselt._options import Options
-from fuselt._plan.backend import AnyProblem, Choice
+from fuselt._plan.builder import AnyProblem, Choice
 from fuselt._problem.sizes import StaticSizeNeededError
 from fuselt._runtime.device import Device
 from fuselt._runtime.program import StepError

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fuselt._options import Options
-from fuselt._plan.backend import AnyProblem
+from fuselt._plan.builder import AnyProblem
 from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem, axis_of
 from fuselt._problem.quantized import QuantizedProblem

@@ -16,7 +16,7 @@ from typing import Any, get_type_hints
 
 from fuselt._backends import BACKENDS
 from fuselt._files import write_atomically
-from fuselt._plan.backend import Backend, Choice, Config
+from fuselt._plan.builder import Backend, Choice, Config
 from fuselt._planner.routes import STORED_REWRITES
 
 FILE_NAME = "tuning.json"

@@ -14,7 +14,7 @@ from fuselt._errors import FuseltError
 from fuselt._jit.compiler import machine_code
 from fuselt._jit.kernel import Kernel
 from fuselt._options import Options
-from fuselt._plan.backend import AnyProblem, Choice, Context, Gpu
+from fuselt._plan.builder import AnyProblem, Choice, Context, Gpu
 from fuselt._plan.chooser import price_of
 from fuselt._plan.steps import KernelStep, Plan
 from fuselt._planner.alternatives import dry_run_alone, next_choices, plan_alone

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuselt._dtypes import INT4, UINT8, Array, DType, is_integral
-from fuselt._plan.backend import AnyProblem
+from fuselt._plan.builder import AnyProblem
 from fuselt._plan.steps import Plan
 from fuselt._plan.work import COLD_ROWS
 from fuselt._problem.sizes import ceil_div

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fuselt._dtypes import REALS
 from fuselt._jit.arguments import Matrix
-from fuselt._plan.backend import Backend, Candidate
+from fuselt._plan.builder import Backend, Candidate
 from fuselt._plan.kernels import MAX_GRID, add_product_kernel
 from fuselt._plan.steps import LaunchShape
 from fuselt._plan.work import product_work

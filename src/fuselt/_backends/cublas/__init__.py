@@ -16,8 +16,7 @@ from fuselt._backends.cublas.lowering import Lowering
 from fuselt._backends.cublas.runtime.library import Library
 from fuselt._backends.cublas.step import LibraryStep
 from fuselt._dtypes import FLOAT8S
-from fuselt._plan.backend import Backend, Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Backend, Builder, Context
 from fuselt._plan.precision import may_split, uses_tf32
 from fuselt._plan.steps import Plan
 from fuselt._plan.target import Target

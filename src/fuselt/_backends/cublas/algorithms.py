@@ -21,8 +21,7 @@ from fuselt._backends.cublas.runtime.library import Library
 from fuselt._backends.cublas.trials import experiments_for, trial_gemm
 from fuselt._dtypes import HALVES
 from fuselt._errors import CublasError
-from fuselt._plan.backend import BackendError
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import BackendError, Builder
 from fuselt._plan.precision import INVARIANT_ROWS
 from fuselt._problem.sizes import bucket_top, round_up, upper
 from fuselt._problem.views import VECTOR_BYTES, alignment_of

@@ -17,8 +17,7 @@ from fuselt._backends.cublas.padding import gemm_form
 from fuselt._dtypes import FLOAT8S, FLOAT32
 from fuselt._passes.copy import copy
 from fuselt._passes.quantize import quantize
-from fuselt._plan.backend import Backend, Context, NoConfig
-from fuselt._plan.builder import Builder, OverBudgetError
+from fuselt._plan.builder import Backend, Builder, Context, NoConfig, OverBudgetError
 from fuselt._plan.chooser import NoRouteError
 from fuselt._problem.problem import Problem
 from fuselt._problem.quantized import SCALE_MULTIPLE, Coded, QuantizedProblem

@@ -12,8 +12,7 @@ from fuselt._backends.cublas.gemm import Gemm, GemmAxis
 from fuselt._backends.cublas.runtime.library import Library
 from fuselt._dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
 from fuselt._errors import CublasError
-from fuselt._plan.backend import Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Builder, Context
 from fuselt._plan.precision import may_split
 from fuselt._plan.target import Target
 

@@ -18,8 +18,7 @@ from fuselt._backends.cublas.algorithms import (
 )
 from fuselt._backends.cublas.gemm import Gemm
 from fuselt._backends.cublas.work import gemm_work
-from fuselt._plan.backend import CaptureError, Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Builder, CaptureError, Context
 from fuselt._plan.calibration import estimate_us
 
 _LEAST_US = 6.0  # a GEMM whose estimated time is shorter keeps the bucket's algorithm

@@ -3,7 +3,7 @@
 from fuselt import lt
 from fuselt._dtypes import BFLOAT16, COMPLEX64, FLOAT16, FLOAT32
 from fuselt._options import Options
-from fuselt._plan.backend import Context
+from fuselt._plan.builder import Context
 from fuselt._plan.precision import compute_type, may_split
 from fuselt._plan.target import Target
 from fuselt._problem.problem import Problem

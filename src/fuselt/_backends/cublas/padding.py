@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fuselt._backends.cublas.layouts import MatrixForm, without_copy
 from fuselt._dtypes import FLOAT32, HALVES
 from fuselt._options import Options
-from fuselt._plan.backend import Context
+from fuselt._plan.builder import Context
 from fuselt._plan.precision import uses_tf32
 from fuselt._problem.problem import Problem
 from fuselt._problem.sizes import Size, may_be_aligned, padded, static, upper

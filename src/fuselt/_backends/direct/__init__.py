@@ -16,8 +16,7 @@ from fuselt._backends.direct.tiled_work import TiledWork
 from fuselt._backends.direct.tiles import TILES, TiledLayout, general_tiles, tiles_for
 from fuselt._backends.direct.tiling import Tiling, tiling_of
 from fuselt._dtypes import COMPLEXES, REALS
-from fuselt._plan.backend import Backend, Candidate, Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Backend, Builder, Candidate, Context
 from fuselt._plan.calibration import estimate_us
 from fuselt._plan.chooser import ranked
 from fuselt._plan.kernels import THREADS

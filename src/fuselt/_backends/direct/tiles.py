@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fuselt._backends.direct.tiling import load_width
 from fuselt._dtypes import COMPLEX128, FLOAT32, FLOAT64, HALVES, DType, accumulator
-from fuselt._plan.backend import Context
+from fuselt._plan.builder import Context
 from fuselt._plan.kernels import THREADS, all_aligned, vector_arrays
 from fuselt._plan.precision import may_split
 from fuselt._problem.problem import Problem

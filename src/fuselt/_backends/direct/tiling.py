@@ -7,7 +7,7 @@ with more rows.
 import math
 from typing import NamedTuple
 
-from fuselt._plan.backend import Context
+from fuselt._plan.builder import Context
 from fuselt._plan.kernels import THREADS
 from fuselt._plan.precision import may_split
 from fuselt._problem.problem import Problem

@@ -14,8 +14,7 @@ from fuselt._backends.hopper.tiles import TILES
 from fuselt._backends.hopper.work import schedules_for, work_of
 from fuselt._dtypes import COMPLEX64, FLOAT32, HALVES
 from fuselt._passes.split_k import sum_work
-from fuselt._plan.backend import Backend, Candidate, Context
-from fuselt._plan.builder import Builder, OverBudgetError
+from fuselt._plan.builder import Backend, Builder, Candidate, Context, OverBudgetError
 from fuselt._plan.chooser import ranked
 from fuselt._plan.precision import sum_type
 from fuselt._plan.steps import Plan

@@ -21,7 +21,7 @@ from fuselt._dtypes import COMPLEX64, FLOAT8S, FLOAT32, DType
 from fuselt._jit.arguments import TMA_BATCH_AXES
 from fuselt._jit.wgmma import SLAB, SWIZZLE_BYTES
 from fuselt._passes.reducers import Reducer, Tiles, tiles_per_span
-from fuselt._plan.backend import Context
+from fuselt._plan.builder import Context
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.precision import may_split
 from fuselt._plan.target import Target

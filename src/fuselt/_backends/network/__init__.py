@@ -7,8 +7,7 @@ from fuselt._backends.network.launch import add_launches
 from fuselt._backends.network.shape import FORMS, Shape, hidden_count
 from fuselt._backends.network.work import work_of
 from fuselt._dtypes import FLOAT32, HALVES
-from fuselt._plan.backend import Backend, Candidate, Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Backend, Builder, Candidate, Context
 from fuselt._plan.chooser import NoRouteError
 from fuselt._problem.gradients import SAVED_OPERAND
 from fuselt._problem.network import Network

@@ -11,8 +11,7 @@ from fuselt._backends.quantized.tile import MOST_BYTES, is_compact
 from fuselt._dtypes import FLOAT64, UINT8
 from fuselt._passes.copy import aligned_copy
 from fuselt._passes.dequantize import in_stored_order
-from fuselt._plan.backend import Backend, Candidate, Context
-from fuselt._plan.builder import SCRATCH_FLOOR, Builder
+from fuselt._plan.builder import SCRATCH_FLOOR, Backend, Builder, Candidate, Context
 from fuselt._plan.chooser import NoRouteError, ranked
 from fuselt._plan.kernels import MAX_GRID
 from fuselt._problem.quantized import Coded, QuantizedProblem

@@ -16,8 +16,7 @@ from fuselt._backends.quantized.gemv_tiling import (
 )
 from fuselt._backends.quantized.tile import add_launch, is_compact, layer_work
 from fuselt._dtypes import INT4
-from fuselt._plan.backend import Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import all_aligned
 from fuselt._plan.target import Target
 from fuselt._plan.work import Work

@@ -13,8 +13,7 @@ from fuselt._jit.arguments import Arguments, Extent, Matrix, epilogue_arguments
 from fuselt._jit.formulas import EpilogueFormula
 from fuselt._jit.kernel import Constant
 from fuselt._passes.dequantize import coding_constants
-from fuselt._plan.backend import Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import add_kernel, all_aligned, vector_arrays
 from fuselt._plan.precision import full_compute_type
 from fuselt._plan.steps import LaunchShape

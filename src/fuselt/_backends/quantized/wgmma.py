@@ -17,8 +17,7 @@ from fuselt._backends.quantized.wgmma_tiling import (
 from fuselt._dtypes import FLOAT8S, FLOAT64, HALVES
 from fuselt._jit.arguments import TensorMap
 from fuselt._jit.wgmma import SWIZZLE_BYTES, wgmma_source
-from fuselt._plan.backend import Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import all_aligned, suits_tma
 from fuselt._plan.target import Target
 from fuselt._plan.work import Work

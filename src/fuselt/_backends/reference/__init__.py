@@ -4,8 +4,7 @@ import math
 from pathlib import Path
 
 from fuselt._jit.arguments import Matrix
-from fuselt._plan.backend import Backend, NoConfig
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Backend, Builder, NoConfig
 from fuselt._plan.kernels import MAX_GRID, add_product_kernel
 from fuselt._plan.steps import LaunchShape
 from fuselt._plan.work import product_work

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from fuselt._backends.skinny import gemv, small_k, small_k_mma
 from fuselt._dtypes import COMPLEXES, HALVES, REALS
-from fuselt._plan.backend import Backend, Candidate, Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Backend, Builder, Candidate, Context
 from fuselt._plan.precision import sum_type
 from fuselt._problem.problem import Problem
 

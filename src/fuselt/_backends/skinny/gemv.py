@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from fuselt._dtypes import HALVES
 from fuselt._jit.arguments import Matrix
-from fuselt._plan.backend import Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import MAX_GRID, THREADS, add_product_kernel, all_aligned
 from fuselt._plan.precision import may_split
 from fuselt._plan.steps import LaunchShape

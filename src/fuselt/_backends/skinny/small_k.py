@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from fuselt._jit.arguments import Matrix
-from fuselt._plan.backend import Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import (
     MAX_BLOCK_WIDTH,
     add_product_kernel,

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from fuselt._dtypes import HALVES
 from fuselt._jit.arguments import Matrix
-from fuselt._plan.backend import Context
-from fuselt._plan.builder import Builder
+from fuselt._plan.builder import Builder, Context
 from fuselt._plan.kernels import MAX_GRID, THREADS, add_product_kernel, all_aligned, vector_arrays
 from fuselt._plan.steps import LaunchShape
 from fuselt._plan.target import Target

@@ -10,7 +10,7 @@ from fuselt._backends.cublas.gemm import Gemm
 from fuselt._backends.cublas.runtime.descriptors import descriptors_for, preference_for
 from fuselt._backends.cublas.runtime.trials import Trials
 from fuselt._errors import CublasError
-from fuselt._plan.backend import CaptureError
+from fuselt._plan.builder import CaptureError
 from fuselt._plan.target import Target
 from fuselt._runtime.driver import is_blocking_stream_capturing
 from fuselt._runtime.memory import HANDLE_BYTES, making_room, require_free
