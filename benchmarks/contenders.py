@@ -93,9 +93,10 @@ def with_torch_fused(activation: str | None, operands: Arrays) -> timing.Call | 
 
 
 def with_cupy(activation: str | None, operands: Arrays) -> timing.Call | None:
-    """Return None where CuPy lacks the type, or has no ufunc for the activation."""
+    """Return None where CuPy lacks the type, or for more than a product, terms and a last ReLU."""
     a, b, *terms = operands.values()
-    if activation not in (None, "relu") or "dy" in operands or a.dtype.name == "bfloat16":
+    is_simple = activation is None or (activation == "relu" and "residual" not in operands)
+    if not is_simple or "dy" in operands or a.dtype.name == "bfloat16":
         return None
     b = b.T if "x" in operands else b
 

@@ -88,7 +88,9 @@ def epilogue_pass(run: Run) -> dict[str, Row]:
     for activation in OWN_PASS:
         if f"fuselt {activation}" in us:
             extra = us[f"fuselt {activation}"] - us["fuselt None"]
-            bandwidth = product_bytes * (1.5 if activation in GATED else 2) / extra
+            # A gate or a slope can shrink a sum that overflows float16, so the product is float32.
+            is_wide = activation in (*GATED, "leaky_relu")
+            bandwidth = product_bytes * ((1.5 if activation in GATED else 2) + 2 * is_wide) / extra
             share = bandwidth / roofline.copy_bandwidth()
             rows[activation] = {"us": extra, "tb_s": bandwidth / 1e6, "of_copy": share}
     return rows

@@ -280,9 +280,10 @@ def test_a_formula_that_is_trivial(torch, device, function):
 
 
 @with_no_kernels
-def test_forward_mode_under_the_compiler(torch, model, compiled):
+def test_forward_mode_under_the_compiler(torch, model):
     forward_ad, (x, *others) = torch.autograd.forward_ad, renewed(model.operands, ())
-    ours = compiled(model.ours)
+    torch.compiler.reset()
+    ours = torch.compile(model.ours, backend="aot_eager")  # newer compilers leave duals to eager
     ours(x, *others)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, x.cos())

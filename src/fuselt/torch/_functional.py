@@ -61,7 +61,9 @@ def linear(
     attributes = _second_order.count_call(weight) if needs_graph and binding else None
     if why_plain and binding:
         _layer.check(binding, x, weight, bias, residual)
-        return _plain.writable(_plain.layer(binding, x, weight, bias, residual))
+        y = _plain.layer(binding, x, weight, bias, residual)
+        # A copy in every layer would slow a small physics-informed step by several percent.
+        return y if why_plain == _routing.SECOND_ORDER else _plain.writable(y)
     x, weight, bias = _routing.autocast((x, weight, bias))
     fused = residual if residual is None or residual.dtype == x.dtype else None
     if binding is None or _routing.is_under_a_mode():
