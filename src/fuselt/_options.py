@@ -29,7 +29,8 @@ class Options:
         The number of SMs that a GEMM should leave free.
     workspace_bytes
         The largest workspace that a cuBLASLt algorithm may use. `None` means 32 MiB on Hopper and
-        later GPUs, 4 MiB on earlier ones, and 8 GiB for an algorithm that emulates.
+        later GPUs, 4 MiB on earlier ones, and 8 GiB for an algorithm that emulates float32 or
+        float64 (see `allow_cublas_emulation`).
     backend
         The name of a backend to force, or "auto" to let fuselt choose.
     fallback

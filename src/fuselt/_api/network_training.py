@@ -40,7 +40,8 @@ def values_of(
 class _BackwardFunction:
     """The `backward` that `mlp_vjp` returns, with the state saved by the forward pass."""
 
-    fields: tuple[int, Activation, Activation]  # of a `NetworkOperation`
+    # The first constructor arguments of `Mlp`, `MlpForward` and `MlpBackward`.
+    fields: tuple[int, Activation, Activation]
     values: dict[str, Any]
     settings: Settings
     biases: tuple[BiasForm | None, ...]

@@ -21,8 +21,8 @@ _releaser = ThreadPoolExecutor(1, "fuselt")  # its thread starts at first use
 def borrowed_memory_type() -> type:
     """Return the memory class of fuselt's CuPy views of other frameworks' arrays.
 
-    Its `lender` attribute is the original array. A `Quantized` or a backward function keeps such a
-    view, and the attribute lets each later call order itself with that array's framework.
+    Each instance's `lender` attribute is the original array. A `Quantized` or a backward function
+    can keep such a view, and later calls use `lender` to synchronise with that framework's stream.
     """
     import cupy
 

@@ -20,7 +20,11 @@ _WIDTH, _UNROLL = 8, 4
 
 
 def coding_constants(coded: Coded) -> dict[str, Constant]:
-    """Return the kernel constants for a quantised matrix. `BLOCK_WIDTH` is 0 for whole rows."""
+    """Return the kernel constants for a quantised matrix.
+
+    Each `BLOCK_HEIGHT` x `BLOCK_WIDTH` block of values shares a scale. `BLOCK_WIDTH` is 0 if the
+    scales are per row or per tensor.
+    """
     height, width = coded.scheme.block or (1, 0)
     return {
         "Code": coded.scheme.format,

@@ -23,7 +23,8 @@ from fuselt._problem.views import View
 
 EpilogueOperand: TypeAlias = View | Scalar
 Reduction: TypeAlias = Literal["sum", "max", "min", "logsumexp", "argmax", "argmin"]
-# These reduce a row to several values: its best k, or its product with the matrix `Problem.v`.
+# These reduce a row to several values. "largest" and "smallest" select its top k values, and
+# "chain" multiplies it by a second matrix, `Problem.v`.
 WideReduction: TypeAlias = Literal["largest", "smallest", "chain"]
 
 
@@ -121,7 +122,8 @@ class Epilogue:
 
     operands: Mapping[str, EpilogueOperand]
     activation: Activation = IDENTITY
-    # BLAS skips the GEMM if alpha is 0, so a NaN in the product would not reach the result.
+    # If alpha is 0, cuBLAS must not apply it: cuBLAS would skip the GEMM, and a NaN in the product
+    # would not reach the result as it should.
     alpha_is_zero: bool = False
     exceeds_float16: bool = False  # alpha or beta is outside float16's normal range
     reduction: Reduction | WideReduction | None = None  # of each row of `out`

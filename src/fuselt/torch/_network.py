@@ -32,7 +32,7 @@ def operand_names(depth: int) -> tuple[str, ...]:
 
 
 class Network:
-    """Everything about a call but its operands: the depth, the activations and their values."""
+    """An MLP call without its operands: the depth, the activations and their parameter values."""
 
     __slots__ = ("arrays", "bindings", "depth", "fields", "inference", "names", "parameters")
 
@@ -42,7 +42,8 @@ class Network:
         hidden, last = binding_of(activation), binding_of(output_activation)
         self.depth, self.names = depth, operand_names(depth)
         self.bindings, self.arrays = (hidden, last), hidden.arrays + last.arrays
-        self.fields = depth, hidden.activation, last.activation  # of a `NetworkOperation`
+        # The first constructor arguments of `Mlp`, `MlpForward` and `MlpBackward`.
+        self.fields = depth, hidden.activation, last.activation
         self.parameters = values_of(None, (), hidden, last)
         self.inference = dispatcher_for(Mlp, *self.fields, None)
 
@@ -51,7 +52,7 @@ class Network:
         return dispatcher_for(MlpForward, *self.fields) if saves else self.inference
 
     def values_of(self, operands: Sequence[Tensor | None]) -> dict[str, Any]:
-        """Return the activations' parameters and these leading operands by name."""
+        """Return the activations' parameters and `operands` by name. The biases may be omitted."""
         values = self.parameters.copy()
         values.update(zip(self.names, operands))  # noqa: B905 (any keyword makes zip slower)
         return values
@@ -61,7 +62,10 @@ _named_network = lru_cache(maxsize=256)(Network)
 
 
 def network_of(depth: int, activation: Any, output_activation: Any) -> Network:
-    """Return the `Network`. It is cached only if both activations are names, and hold no tensor."""
+    """Return the `Network`. It is cached only if each activation is a string or None.
+
+    Any other activation may hold a tensor, which the cache would keep alive.
+    """
     if (activation is None or type(activation) is str) and (
         output_activation is None or type(output_activation) is str
     ):
