@@ -154,10 +154,8 @@ def physics_step(run: Run, label: str, rows: int, widths: tuple[int, ...]) -> Sa
         return physics_step_of(network, [*own.parameters()], points.to(dtype))
 
     builders = {name: partial(build, name) for name in ("fuselt", "mlp", "torch")}
-    exact, tolerance = (
-        build("torch", torch.float64)(),
-        checking.TOLERANCE["float32"] * 3 * len(layers),
-    )
+    exact = build("torch", torch.float64)()
+    tolerance = checking.TOLERANCE["float32"] * 3 * len(layers)
     return wall_times(run, label, builders, exact, tolerance, 2)
 
 

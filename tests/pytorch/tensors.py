@@ -123,6 +123,17 @@ def capturing(torch, graph):
     return torch.cuda.graph(graph)
 
 
+def under_a_mode(function):
+    """Return `function` under a dispatch mode, where fused calls go through the operators."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def counted(*operands):
+        with FlopCounterMode(display=False):
+            return function(*operands)
+
+    return counted
+
+
 def fused(activation):
     """Return `fuselt.torch.linear` as a function of its tensors."""
 

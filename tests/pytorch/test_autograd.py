@@ -1,24 +1,19 @@
 """What autograd may ask of the layer in ordinary training."""
 
 import weakref
+from functools import partial
 
 import pytest
 
 import fuselt
-from pytorch.tensors import M, N, fused, in_float64, only, wave, with_no_kernels
+from pytorch.tensors import M, N, fused, in_float64, only, under_a_mode, wave, with_no_kernels
 from support import each, float32, float64
 
 
 @pytest.fixture(params=["eager", "operator"])
 def layer(request, torch):
-    """A GELU layer on each route. Any dispatch mode makes it go through the operators."""
-    from torch.utils.flop_counter import FlopCounterMode
-
-    def under_a_mode(*operands):
-        with FlopCounterMode(display=False):
-            return fused("gelu")(*operands)
-
-    return fused("gelu") if request.param == "eager" else under_a_mode
+    """A GELU layer on each route."""
+    return fused("gelu") if request.param == "eager" else under_a_mode(fused("gelu"))
 
 
 def test_gradcheck(torch, device, layer):
@@ -49,12 +44,8 @@ def test_checkpointing_in_both_forms(torch, device):
 @with_no_kernels
 def test_a_checkpoint_whose_first_pass_alone_is_under_a_mode(device, activation):
     from torch.utils.checkpoint import checkpoint
-    from torch.utils.flop_counter import FlopCounterMode
 
-    def counted(*operands):
-        with FlopCounterMode(display=False):
-            return checkpoint(fused(activation), *operands, use_reentrant=False)
-
+    counted = under_a_mode(partial(checkpoint, fused(activation), use_reentrant=False))
     device.check(counted, device.reference(activation), device.layer())
 
 

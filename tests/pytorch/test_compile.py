@@ -5,17 +5,7 @@ import pytest
 
 import fuselt
 from fuselt._dispatch.dispatcher import MAX_DISPATCHERS, dispatcher_for
-from pytorch.tensors import (
-    K,
-    M,
-    N,
-    case,
-    fused,
-    in_float64,
-    only,
-    wave,
-    with_no_kernels,
-)
+from pytorch.tensors import K, M, N, case, fused, in_float64, only, wave, with_no_kernels
 from support import each, float32, result_shape
 
 

@@ -8,7 +8,18 @@ import pytest
 
 import fuselt
 from pytorch import networks
-from pytorch.tensors import K, M, N, fused, in_float64, only, wave, when_fused, with_no_kernels
+from pytorch.tensors import (
+    K,
+    M,
+    N,
+    fused,
+    in_float64,
+    only,
+    under_a_mode,
+    wave,
+    when_fused,
+    with_no_kernels,
+)
 from support import ACTIVATIONS, bfloat16, each, float16, float32, float64
 
 
@@ -41,16 +52,6 @@ def penalised(torch, function, operands):
     (curvature,) = grad(slope[..., 0].sum(), operands[0])
     loss = y.square().sum() + slope.square().sum() + curvature.square().sum()
     return torch.autograd.grad(loss, [each for each in operands if each.requires_grad])
-
-
-def under_a_mode(function):
-    from torch.utils.flop_counter import FlopCounterMode
-
-    def counted(*operands):
-        with FlopCounterMode(display=False):
-            return function(*operands)
-
-    return counted
 
 
 @each("route", ["eager", "operator", "checkpoint"])

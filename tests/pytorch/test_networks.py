@@ -1,12 +1,23 @@
 """`fuselt.torch.mlp`: its values, autograd, the compiler, graphs and errors."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import fuselt
 from fuselt._dispatch.cache import forget_plans
 from pytorch.networks import DEPTH, WIDTHS, check, fused, network, plain, split
-from pytorch.tensors import M, capturing, in_float64, only, wave, when_fused, with_no_kernels
+from pytorch.tensors import (
+    M,
+    capturing,
+    in_float64,
+    only,
+    under_a_mode,
+    wave,
+    when_fused,
+    with_no_kernels,
+)
 from support import bfloat16, each, float16, float32, float64
 from support.planning import preferring
 
@@ -21,14 +32,8 @@ def fusing_wherever_possible():
 
 @pytest.fixture(params=["eager", "operator"])
 def mlp(request, torch):
-    """A SiLU network on each route. Any dispatch mode makes it go through the operators."""
-    from torch.utils.flop_counter import FlopCounterMode
-
-    def under_a_mode(*operands):
-        with FlopCounterMode(display=False):
-            return fused("silu")(*operands)
-
-    return fused("silu") if request.param == "eager" else under_a_mode
+    """A SiLU network on each route."""
+    return fused("silu") if request.param == "eager" else under_a_mode(fused("silu"))
 
 
 def frozen_but(operands, trained):
@@ -172,12 +177,8 @@ def test_gradients_with_no_memory_of_their_own(torch, device):
 
 def test_checkpointing(device, mlp):
     from torch.utils.checkpoint import checkpoint
-    from torch.utils.flop_counter import FlopCounterMode
 
-    def first_under_a_mode(*operands):
-        with FlopCounterMode(display=False):
-            return checkpoint(mlp, *operands, use_reentrant=False)
-
+    first_under_a_mode = under_a_mode(partial(checkpoint, mlp, use_reentrant=False))
     check(device, first_under_a_mode, plain(device, "silu"), network(device))
 
 

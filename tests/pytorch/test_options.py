@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import fuselt
-from pytorch.tensors import fused, only, when_fused
+from pytorch.tensors import fused, only, under_a_mode, when_fused
 from support import each, float32
 
 
@@ -145,12 +145,7 @@ def test_each_checkpoint_keeps_its_own_even_if_the_defaults_change(device, passe
 
 @only("numpy")
 def test_a_call_under_a_mode_keeps_them(device, passes, train):
-    from torch.utils.flop_counter import FlopCounterMode
-
-    def counted():
-        with FlopCounterMode(display=False):
-            return fused("gelu")(*device.layer())
-
+    counted = under_a_mode(lambda: fused("gelu")(*device.layer()))
     assert_all_used(passes, train(counted, sm_carveout=2), 1)
 
 

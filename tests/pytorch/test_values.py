@@ -8,17 +8,7 @@ import pytest
 import fuselt
 from fuselt._operations.host import _NumpyMath
 from fuselt._problem.tracing.functions import FUNCTIONS, UFUNCS
-from pytorch.tensors import (
-    K,
-    M,
-    N,
-    case,
-    fused,
-    in_float64,
-    only,
-    wave,
-    with_no_kernels,
-)
+from pytorch.tensors import K, M, N, case, fused, in_float64, only, wave, with_no_kernels
 from support import ACTIVATIONS, HALF, REAL, each, float16, float32, float64, result_shape
 
 BUILT_IN = [None, *ACTIVATIONS, ("leaky_relu", 0.2)]

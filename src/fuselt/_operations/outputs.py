@@ -4,9 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from fuselt._dtypes import (
-    Array,
-)
+from fuselt._dtypes import Array
 from fuselt._operations.base import Arrays
 from fuselt._problem.sizes import Size
 from fuselt._problem.views import View

@@ -56,9 +56,9 @@ def forward(
     saves: bool,
     explains: bool = False,
 ) -> Any:
-    """Return the result as "out" and, if `saves` is true, any value of `backward`'s as "saved".
+    """Return the result as "out" and, if `saves` is true, what `backward` needs as "saved".
 
-    If `explains` is true, return the plan instead of running it.
+    Some activations save nothing. If `explains` is true, return the plan instead of running it.
     """
     values = values_of(binding, x, weight, bias, residual)
     settings = _options.with_tf32_switch(settings, (x.dtype, weight.dtype))

@@ -7,7 +7,8 @@ call then finds out whether that is still worthwhile.
 
 The state is one counter among the attributes of the weight, which falls with each training call.
 While it is positive, calls start in plain PyTorch. From 0 down to -_SUCCESSION they are fused, and
-a second derivative raises it to _PLAIN_CALLS. Below that it is removed, and one sets it to 0.
+a second derivative raises it to _PLAIN_CALLS. Below that it is removed. A second derivative of a
+weight that has no counter starts one at 0.
 """
 
 from typing import Any

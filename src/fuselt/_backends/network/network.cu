@@ -125,7 +125,8 @@ __forceinline__ void run_segments(const Arguments& p, const Rows& rows, Weights&
   auto run = [&](int layer) {
     if constexpr (READS_SAVED) {
       bool is_last = S::IS_LAST && layer == S::FIRST + S::COUNT - 1;
-      // The two forms do the same. In the widest loop, each spills under the other's compilers.
+      // Both forms prefetch the same rows. In the widest networks, the first spills registers under
+      // NVRTC after 13.0, and the second spills under the earlier versions.
       if constexpr (100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ <= 1300)
         prefetch(p.saved[is_last ? 0 : layer + 1], is_last ? next_pass(p, rows) : rows);
       else if (is_last) prefetch(p.saved[0], next_pass(p, rows));

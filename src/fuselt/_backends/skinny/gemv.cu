@@ -39,8 +39,8 @@ __forceinline__ void accumulate(Accumulator (&sums)[N], const Terms (&few)[FEW_L
   }
 }
 
-// The second argument is `__launch_bounds__`'s least number of blocks per SM, or 0 for none. Without
-// it, the compiler may use slightly too many registers for four blocks to fit.
+// The second argument is `__launch_bounds__`'s least number of blocks per SM, or 0 for none.
+// Without it, the compiler may use slightly too many registers for four blocks to fit.
 KERNEL(Arguments p, ALIGNED && TILES == 1 && FEW_LOADS == 1 ? 4 : 0) {
   __shared__ Accumulator partial[THREADS / 32][TILES][FEW][8];
   const Extent& extent = p.extent;
